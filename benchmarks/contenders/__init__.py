@@ -1,0 +1,55 @@
+"""One adapter for each queue. Every job carries one integer, and its handler only reports it."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+US = "queuety"
+NAMES = (US, "pgqueuer", "chancy", "awa", "oban", "procrastinate")
+
+
+class Contender(ABC):
+    package: ClassVar[str]
+    #: The modes that it has, each with a description of its settings. All have "plain".
+    modes: ClassVar[dict[str, str]]
+    #: The fraction of the jobs that it drains, so that a slow contender takes no longer than a fast one.
+    share: ClassVar[float] = 1
+    #: Whether to run ANALYZE on the filled queue.
+    analyze: ClassVar[bool] = True
+    #: SQL: is any of the `{jobs}` jobs unfinished? It is polled, so it must be cheap.
+    busy: ClassVar[str]
+    #: SQL: how many jobs wait to run, and how many have succeeded.
+    queued: ClassVar[str]
+    succeeded: ClassVar[str]
+
+    #: Called by the handler with the job's number.
+    started: Callable[[int], None]
+
+    def __init__(self, dsn: str, mode: str) -> None:
+        self.dsn = dsn
+        self.mode = mode
+
+    @abstractmethod
+    async def connect(self) -> None:
+        """Open connections, which last as long as the process."""
+
+    @abstractmethod
+    async def install(self) -> None:
+        """Create the schema."""
+
+    @abstractmethod
+    async def dispatch(self, number: int) -> None:
+        """Commit one job."""
+
+    @abstractmethod
+    async def dispatch_many(self, numbers: range) -> None:
+        """Commit many jobs in one call."""
+
+    @abstractmethod
+    async def work(self) -> None:
+        """Run a worker until the process is killed."""
+
+
+def load(name: str) -> type[Contender]:
+    return importlib.import_module(f"{__name__}.{name}").Adapter
