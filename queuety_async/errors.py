@@ -1,4 +1,8 @@
-"""Every exception that the package raises."""
+"""The errors that the package raises, and the signals with which a job steers itself."""
+
+from __future__ import annotations
+
+from .checks import Duration, seconds_of
 
 
 class QueuetyError(Exception):
@@ -7,3 +11,89 @@ class QueuetyError(Exception):
 
 class ConfigurationError(QueuetyError):
     """The app, its database or its schema is not set up for what was asked."""
+
+
+class PayloadError(QueuetyError, TypeError, ValueError):
+    """A job's fields cannot be stored as they are, or what was stored no longer fits its class."""
+
+
+class DatabaseError(QueuetyError):
+    """A statement failed, or the database did not answer in time.
+
+    `may_have_committed` is true if the statement was sent and no answer came.
+    `sqlstate` is the server's error code, if the server itself refused the statement.
+    """
+
+    def __init__(self, message: str, *, may_have_committed: bool = False, sqlstate: str | None = None) -> None:
+        super().__init__(message)
+        self.may_have_committed = may_have_committed
+        self.sqlstate = sqlstate
+
+
+class DispatchError(DatabaseError):
+    """A dispatch failed. The job was not stored, unless `may_have_committed` is true."""
+
+
+class JobNotFound(QueuetyError, LookupError):
+    """No job has this id: it was never committed, or has been pruned."""
+
+
+class NoResult(QueuetyError):
+    """The job is over and has no result. `status` and `reason` say why."""
+
+    def __init__(self, message: str, status: str = "", reason: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+
+
+class Superseded(QueuetyError):
+    """This run no longer owns its job: the job was rescued by another worker, finished or deleted."""
+
+
+class JobTimeout(QueuetyError, TimeoutError):
+    """The job ran past a `Timeout`, or past the worker's `job_timeout`."""
+
+
+class LockExpired(QueuetyError):
+    """The job was still running when its `WithoutOverlapping` lock expired."""
+
+
+class WorkerLost(QueuetyError):
+    """The job's worker died under it too many times in a row."""
+
+
+class Signal(Exception):
+    """Raised by a handler or middleware to steer its job. It is not a failure."""
+
+
+class Defer(Signal):
+    """Run the job again after `seconds`, without spending an attempt."""
+
+    spend_attempt = False
+
+    def __init__(self, seconds: Duration = 0, reason: str | None = None) -> None:
+        self.seconds = seconds_of("seconds", seconds, allow_zero=True)
+        self.reason = None if reason is None else str(reason)
+        super().__init__(self.reason or f"deferred for {self.seconds:g} s")
+
+
+class Skip(Signal):
+    """End the job as `skipped`."""
+
+    def __init__(self, reason: str = "skipped by the job") -> None:
+        self.reason = str(reason)
+        super().__init__(self.reason)
+
+
+class Bury(Signal):
+    """End the job as `buried`, with no retry. With `raise Bury(…) from error`, that error is the one stored."""
+
+    def __init__(self, reason: str = "buried by the job") -> None:
+        self.reason = str(reason)
+        super().__init__(self.reason)
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether `error` makes a failed attempt, as opposed to a deferral or a skip."""
+    return error.spend_attempt if isinstance(error, Defer) else not isinstance(error, Skip)

@@ -1,0 +1,1 @@
+"""Connections, batching, migrations, and every line of SQL."""

@@ -1,0 +1,63 @@
+"""An app's way to its database: a small pool for short statements, and links for long-lived use."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import asyncpg
+
+from ..errors import ConfigurationError, DatabaseError
+from .link import QUERY_TIMEOUT, Address, Link
+from .sql import Sql
+
+T = TypeVar("T")
+
+POOL_SIZE = 4
+
+
+class Database:
+    """Connections open on first use, so an app that only dispatches now and then has one."""
+
+    def __init__(self, sql: Sql, dsn: str, direct_dsn: str | None = None) -> None:
+        self.sql = sql
+        self.address = Address(dsn)
+        self.direct = Address(direct_dsn) if direct_dsn else self.address
+        self._links = [self.link() for _ in range(POOL_SIZE)]
+        self._idle: asyncio.LifoQueue[Link] = asyncio.LifoQueue()
+        self._closed = False
+        for link in self._links:
+            self._idle.put_nowait(link)
+
+    def link(self, *, direct: bool = False, timeout: float = QUERY_TIMEOUT) -> Link:
+        """A connection for the caller to keep, and close."""
+        return Link(self.direct if direct else self.address, self.sql, timeout=timeout)
+
+    async def fetch(self, query: str, *args: Any, timeout: float | None = None) -> list[asyncpg.Record]:
+        """Run the named statement from `queries/` on a pooled connection."""
+        text = self.sql[query]
+        return await self.run(lambda connection: connection.fetch(text, *args), timeout)
+
+    async def run(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
+        link = await self._wait_for_link() if self._idle.empty() else self._idle.get_nowait()
+        try:
+            if self._closed:
+                raise ConfigurationError("the app has been closed")
+            return await link.run(work, timeout)
+        finally:
+            self._idle.put_nowait(link)
+
+    async def _wait_for_link(self) -> Link:
+        try:
+            async with asyncio.timeout(QUERY_TIMEOUT):
+                return await self._idle.get()
+        except TimeoutError:
+            raise DatabaseError(
+                f"every connection to PostgreSQL at {self.address.place} stayed busy for {QUERY_TIMEOUT:g} s"
+            ) from None
+
+    def close(self) -> None:
+        self._closed = True
+        for link in self._links:
+            link.close()
