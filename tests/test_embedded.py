@@ -154,9 +154,7 @@ def test_racing_clients_share_one_server_which_stops_when_they_are_killed(folder
 def test_a_client_that_arrives_during_a_stop_gets_a_new_server(folder, spawn):
     leaving = spawn()
     dsn = read(leaving)
-    checkpointer = psutil.Process(
-        query(dsn, "SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'")
-    )
+    checkpointer = psutil.Process(query(dsn, "SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'"))
     checkpointer.suspend()  # The server cannot finish stopping without it.
     try:
         leaving.kill()

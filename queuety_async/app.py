@@ -1,0 +1,195 @@
+"""`Queuety`: the front that wires the parts together."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, Self, TypeVar, Unpack
+
+import anyio
+
+from .checks import Duration, seconds_of, whole_number
+from .context import chosen_app, open_apps
+from .dispatch import NO_OPTIONS, Dispatcher, Options
+from .endings import Endings
+from .errors import ConfigurationError
+from .info import Status
+from .job import DispatchOptions, Middleware, Returns
+from .middleware.pipeline import entry_of
+from .postgres.database import Database
+from .postgres.migrate import ensure_schema
+from .postgres.sql import Sql
+from .ref import JobRef
+from .worker import Observer, Worker
+
+R = TypeVar("R")
+Hook = TypeVar("Hook", bound="Callable[[Queuety], AsyncIterator[None]]")
+
+
+class Queuety:
+    """A job queue in one schema of one database. Open it with `async with`; building it connects to nothing.
+
+    `dsn` is a PostgreSQL URL, `"embedded"` or `"embedded:PATH"`, and defaults to `QUEUETY_DSN`.
+    If it leads to a pooler, workers also need `direct_dsn`, which defaults to `QUEUETY_DIRECT_DSN`.
+    `middleware` wraps every job's own. Finished jobs, other than buried ones, are deleted after
+    `retention`, or never if it is None.
+    """
+
+    def __init__(
+        self,
+        dsn: str | None = None,
+        *,
+        schema: str = "queuety",
+        middleware: Iterable[Middleware] = (),
+        auto_migrate: bool = True,
+        retention: Duration | None = timedelta(days=7),
+        direct_dsn: str | None = None,
+    ) -> None:
+        self.dsn = dsn
+        self.direct_dsn = direct_dsn
+        self.schema = Sql(schema).schema
+        self.middleware = list(middleware)
+        for layer in self.middleware:
+            entry_of(layer)
+        self.auto_migrate = auto_migrate
+        self.retention = None if retention is None else seconds_of("retention", retention)
+        self.state = SimpleNamespace()
+        """The user's shared things, such as an HTTP client. Jobs reach it as `current_job().app.state`."""
+        self.worker_hooks: list[Callable[[Queuety], AbstractAsyncContextManager[object]]] = []
+        self.observers: list[Observer] = []
+        """Each is called with every run and its outcome, on the worker that ran it."""
+        self.trace_hook: Callable[[], str | None] | None = None
+        """Called at each dispatch. What it returns reaches the job as `current_job().trace`."""
+        self._parts: tuple[Database, Dispatcher, Endings] | None = None
+        self._closers = AsyncExitStack()
+        self._users = 0
+        self._opening = asyncio.Lock()
+        self._outer_apps: dict[asyncio.Task[Any] | None, list[Queuety | None]] = {}
+
+    async def __aenter__(self) -> Self:
+        """Connect and check the schema. It may be nested; the last exit closes the app."""
+        loop = asyncio.get_running_loop()
+        if open_apps.get(self, loop) is not loop:
+            raise ConfigurationError("this app is open on another event loop: make one app for each loop")
+        if self._users == 0 and not self._opening.locked():
+            self._opening = asyncio.Lock()  # The last one may belong to a loop that has ended.
+        async with self._opening:
+            if self._users == 0:
+                async with AsyncExitStack() as closers:
+                    self._parts = await self._open(closers)
+                    self._closers = closers.pop_all()
+                open_apps[self] = loop
+            self._users += 1
+        self._outer_apps.setdefault(asyncio.current_task(), []).append(chosen_app.get())
+        chosen_app.set(self)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # A test framework or a web server may enter in one task and leave in another.
+        if outer := self._outer_apps.get(task := asyncio.current_task()):
+            chosen_app.set(outer.pop())
+            if not outer:
+                del self._outer_apps[task]
+        with anyio.CancelScope(shield=True):
+            async with self._opening:
+                self._users -= 1
+                if self._users == 0:
+                    del open_apps[self]
+                    self._parts = None
+                    self._outer_apps.clear()
+                    await self._closers.aclose()
+
+    async def _open(self, closers: AsyncExitStack) -> tuple[Database, Dispatcher, Endings] | None:
+        dsn = self.dsn or os.environ.get("QUEUETY_DSN")
+        if not dsn:
+            raise ConfigurationError(
+                'no database was chosen: pass a DSN or set QUEUETY_DSN, either to "postgresql://…" '
+                'or, for a private server, to "embedded"'
+            )
+        direct_dsn = self.direct_dsn or os.environ.get("QUEUETY_DIRECT_DSN")
+        if dsn == "embedded" or dsn.startswith("embedded:"):
+            from .postgres import embedded
+
+            lease = await anyio.to_thread.run_sync(embedded.lease, dsn.partition(":")[2] or None)
+            closers.push_async_callback(anyio.to_thread.run_sync, lease.close)
+            dsn, direct_dsn = lease.dsn, None
+        db = Database(Sql(self.schema), dsn, direct_dsn)
+        closers.callback(db.close)
+        await ensure_schema(db, migrate=self.auto_migrate)
+        dispatcher, endings = Dispatcher(db), Endings(db)
+        closers.push_async_callback(dispatcher.close)
+        closers.push_async_callback(endings.close)
+        return db, dispatcher, endings
+
+    def _opened(self) -> tuple[Database, Dispatcher, Endings]:
+        if self._parts is None:
+            raise ConfigurationError("the app is not open: use it inside `async with app:`")
+        if open_apps[self] is not asyncio.get_running_loop():
+            raise ConfigurationError("this app is open on another event loop: make one app for each loop")
+        return self._parts
+
+    @property
+    def db(self) -> Database:
+        return self._opened()[0]
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        return self._opened()[1]
+
+    @property
+    def endings(self) -> Endings:
+        return self._opened()[2]
+
+    async def dispatch(self, job: Returns[R], **options: Unpack[DispatchOptions]) -> JobRef[R]:
+        """Store a job, and return once it is committed.
+
+        `queue`, `priority` and `max_attempts` override the class's. `delay` or `at` puts the start off.
+        With `connection`, the job is stored in that connection's transaction. With `unique`, an unfinished
+        twin is returned instead; `debounce` then gives it this payload and a later start, up to `max_wait`.
+
+        Raises `PayloadError`, `TypeError` or `ValueError` before any SQL, and `DispatchError` within 30 s.
+        """
+        checked = Options(options) if options else NO_OPTIONS
+        row = checked.row(job, self.trace_hook() if self.trace_hook else None)
+        return JobRef(self, *await self.dispatcher.store_one(row, checked))
+
+    async def dispatch_many(self, jobs: Iterable[Returns[R]], **options: Unpack[DispatchOptions]) -> list[JobRef[R]]:
+        """Store all of the jobs or none, and return their refs in order. The options are those of `dispatch`."""
+        checked, trace = Options(options), self.trace_hook() if self.trace_hook else None
+        rows = [checked.row(job, trace) for job in jobs]
+        stored = await self.dispatcher.store(rows, checked) if rows else []
+        return [JobRef(self, id, created) for id, created in stored]
+
+    def job(self, id: int) -> JobRef[Any]:
+        """The ref of the job with this id."""
+        return JobRef(self, whole_number("a job's id", id, 0, 2**63 - 1))
+
+    async def stats(self) -> dict[str, dict[str, int]]:
+        """How many jobs there are, as `{queue: {status: count}}`. Each queue has every status, if only 0."""
+        counts: dict[str, dict[str, int]] = {}
+        for queue, status, count in await self.db.fetch("stats"):
+            counts.setdefault(queue, {status.value: 0 for status in Status})[status] = count
+        return counts
+
+    def worker(
+        self,
+        queues: Iterable[str] | None = None,
+        concurrency: int = 100,
+        job_timeout: Duration = 300,
+        shutdown_grace: Duration = 25,
+    ) -> Worker:
+        """A worker for `queues`, or for all. Run it with `async with`, or call its `drain()`.
+
+        It runs up to `concurrency` jobs at once, each for at most `job_timeout` seconds. When it stops,
+        running jobs have `shutdown_grace` seconds to finish before they are cancelled and put back.
+        """
+        return Worker(self, queues, concurrency, job_timeout, shutdown_grace)
+
+    def worker_lifespan(self, hook: Hook) -> Hook:
+        """Decorate an async generator of the app: it runs to its `yield` as a worker starts, and on as it stops."""
+        self.worker_hooks.append(asynccontextmanager(hook))
+        return hook

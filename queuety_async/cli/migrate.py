@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+import asyncio
+
+import click
+
+from ..app import Queuety
+from ..postgres.sql import Sql
+from .common import database_options
+
+
+@click.command()
+@database_options
+@click.option("--sql", "print_sql", is_flag=True, help="Print the script for an empty database, and change nothing.")
+def migrate(dsn: str | None, schema: str | None, print_sql: bool) -> None:
+    """Install the schema, or bring it up to date."""
+    sql = Sql(schema or "queuety")
+    if print_sql:
+        click.echo(f"BEGIN;\n{sql.migration()}\nCOMMIT;")
+        return
+
+    async def open_once() -> None:
+        async with Queuety(dsn, schema=sql.schema):
+            click.echo(f"The schema {sql.schema} is at version {sql.latest_version()}.")
+
+    asyncio.run(open_once())

@@ -1,0 +1,257 @@
+"""From a job to a committed row."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from datetime import datetime
+from hashlib import blake2b
+from time import monotonic
+from typing import Any, TypeVar
+
+import asyncpg
+
+from .checks import MAX_SECONDS, key_of, name_of, priority_of, seconds_of, whole_number
+from .errors import DatabaseError, DispatchError
+from .job import DispatchOptions, Job, JobOptions
+from .middleware.pipeline import entry_of, layers_of
+from .payload import encode_job, fingerprint
+from .postgres import callers
+from .postgres.batching import Pump
+from .postgres.database import Database
+from .postgres.link import QUERY_TIMEOUT
+
+T = TypeVar("T")
+
+# The arguments of enqueue(): name, queue, priority, max_attempts, delay, at, payload, trace.
+# For enqueue_unique() the key and the longest wait follow.
+Row = tuple[Any, ...]
+Stored = tuple[int, bool]  # the job's id, and whether this dispatch created it
+_Item = tuple[Row, asyncio.Future[Stored | None]]
+
+PAYLOAD = 6
+CHUNK_ROWS = 5000
+CHUNK_BYTES = 16_000_000
+RECONNECT_FOR = 2.0
+
+
+class Options:
+    """The keywords of a dispatch, checked once for any number of jobs."""
+
+    def __init__(self, given: DispatchOptions) -> None:
+        if unknown := given.keys() - DispatchOptions.__optional_keys__:
+            known = ", ".join(DispatchOptions.__annotations__)
+            raise TypeError(f"dispatch has no option {', '.join(unknown)}: the options are {known}")
+        queue, priority, attempts = given.get("queue"), given.get("priority"), given.get("max_attempts")
+        delay, at, debounce, max_wait = (
+            given.get("delay"),
+            given.get("at"),
+            given.get("debounce"),
+            given.get("max_wait"),
+        )
+        unique = given.get("unique")
+        self.queue = None if queue is None else name_of("queue", queue)
+        self.priority = None if priority is None else priority_of(priority)
+        self.max_attempts = None if attempts is None else whole_number("max_attempts", attempts)
+        self.delay = 0.0 if delay is None else seconds_of("delay", delay, allow_zero=True)
+        self.at = None if at is None else _timestamp(at)
+        self.unique = unique if unique is None or isinstance(unique, bool) else key_of("unique", unique)
+        self.connection = given.get("connection")
+        self.max_wait = None
+        if [delay, at, debounce].count(None) < 2:
+            raise ValueError("give only one of delay, at and debounce")
+        if debounce is not None:
+            if not unique:
+                raise ValueError('debounce needs unique=True or unique="key", to tell which jobs it merges')
+            self.delay = seconds_of("debounce", debounce)
+            self.max_wait = 10 * self.delay if max_wait is None else seconds_of("max_wait", max_wait)
+            self.delay = min(self.delay, self.max_wait)
+        elif max_wait is not None:
+            raise ValueError("max_wait has no meaning without debounce")
+
+    def row(self, job: object, trace: str | None) -> Row:
+        """Raises `PayloadError` if the job's fields cannot be stored."""
+        defaults = _dispatchable.get(type(job)) or _check_class(job)
+        row = (
+            defaults.name,
+            self.queue or defaults.queue,
+            defaults.priority if self.priority is None else self.priority,
+            self.max_attempts or defaults.max_attempts,
+            self.delay,
+            self.at,
+            encode_job(job),
+            trace,
+        )
+        if not self.unique:
+            return row
+        if self.unique is True:
+            identity = defaults.name.encode() + b"\0" + fingerprint(job)
+        else:
+            identity = b"\0" + self.unique.encode("utf-8", "surrogatepass")
+        return (*row, blake2b(identity, digest_size=16).hexdigest(), self.max_wait)
+
+
+NO_OPTIONS = Options({})
+_dispatchable: dict[type, JobOptions] = {}
+
+
+def _check_class(job: object) -> JobOptions:
+    """Done on the first job of each class, so that a slip shows at dispatch and not in a worker's log."""
+    if not isinstance(job, Job) or type(job).handle is Job.handle:
+        raise TypeError(f"can only dispatch an instance of a Job subclass that defines handle(), not {job!r}")
+    encode_job(job)
+    try:
+        for layer in layers_of(job, ()):
+            entry_of(layer)
+    except (TypeError, ValueError):
+        raise
+    except Exception:
+        pass  # It may need what only a worker has, such as current_job().
+    return _dispatchable.setdefault(type(job), job.__job__)
+
+
+def _timestamp(at: datetime) -> float:
+    if not isinstance(at, datetime):
+        raise TypeError(f"at must be a datetime, not {at!r}")
+    if at.utcoffset() is None:
+        raise ValueError("at must have a time zone, as datetime.now(UTC) has; a naive datetime is ambiguous")
+    if at.timestamp() > datetime.now().timestamp() + MAX_SECONDS:
+        raise ValueError(f"at must be within 100 years, not {at}")
+    return max(at.timestamp(), 0)
+
+
+class Dispatcher:
+    """Stores rows. Single dispatches from many tasks share statements."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        # Apart, because a unique dispatch may have to wait for someone's open transaction.
+        self._plain = _Batcher(self, "enqueue")
+        self._unique = _Batcher(self, "enqueue_unique_or_yield")
+
+    async def store_one(self, row: Row, options: Options) -> Stored:
+        if options.connection is None:
+            stored = await (self._unique if options.unique else self._plain).add(row)
+            if stored is not None:
+                return stored
+        return (await self.store([row], options))[0]
+
+    async def store(self, rows: Sequence[Row], options: Options) -> list[Stored]:
+        """All or nothing."""
+        query = "enqueue_unique" if options.unique else "enqueue"
+        if options.connection is not None:
+            return await self.insert(options.connection, query, rows)
+        return await self.send(query, rows)
+
+    async def send(self, query: str, rows: Sequence[Row]) -> list[Stored]:
+        chunks = list(_chunks(rows))
+        if len(chunks) == 1:
+            return await self.commit(lambda connection: self._insert_chunk(connection, query, rows))
+        return await self.transaction(lambda connection: self.insert(connection, query, rows), len(chunks))
+
+    async def insert(self, connection: Any, query: str, rows: Sequence[Row]) -> list[Stored]:
+        stored: list[Stored] = []
+        for chunk in _chunks(rows):
+            stored += await self._insert_chunk(connection, query, chunk)
+        return stored
+
+    async def _insert_chunk(self, connection: Any, query: str, rows: Sequence[Row]) -> list[Stored]:
+        columns = map(list, zip(*rows, strict=True))
+        ids, created = await callers.fetch_row(connection, self._db.sql[query], *columns)
+        return list(zip(ids, created or [True] * len(ids), strict=True))
+
+    async def transaction(self, work: Callable[[asyncpg.Connection], Awaitable[T]], statements: int) -> T:
+        async def all_or_nothing(connection: asyncpg.Connection) -> T:
+            # Not connection.transaction(), whose ROLLBACK could hang; the link drops the connection instead.
+            await connection.execute("BEGIN")
+            result = await work(connection)
+            await connection.execute("COMMIT")
+            return result
+
+        return await self.commit(all_or_nothing, QUERY_TIMEOUT + statements)
+
+    async def commit(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
+        """Tries again only while it is certain that nothing was stored. Raises `DispatchError`."""
+        give_up_at = monotonic() + RECONNECT_FOR
+        while True:
+            try:
+                return await self._db.run(work, timeout)
+            except DatabaseError as error:
+                never_sent = error.sqlstate is None and not error.may_have_committed
+                if not (never_sent or error.sqlstate == "40P01") or monotonic() > give_up_at:
+                    raise _dispatch_error(error, error.may_have_committed) from error
+            await asyncio.sleep(0.1)
+
+    async def close(self) -> None:
+        await self._plain.pump.idle()
+        await self._unique.pump.idle()
+
+
+class _Batcher:
+    """A future's result is None if its batch was refused, and its row should be tried alone."""
+
+    def __init__(self, dispatcher: Dispatcher, query: str) -> None:
+        self._dispatcher = dispatcher
+        self._query = query
+        self._new_future = asyncio.get_running_loop().create_future
+        self._gathered: deque[_Item] = deque()
+        self.pump = Pump(self._flush)
+
+    def add(self, row: Row) -> asyncio.Future[Stored | None]:
+        future = self._new_future()
+        self._gathered.append((row, future))
+        self.pump.kick()
+        return future
+
+    async def _flush(self) -> None:
+        batch: list[_Item] = []
+        size = 0
+        while self._gathered and len(batch) < CHUNK_ROWS and size < CHUNK_BYTES:
+            row, future = item = self._gathered.popleft()
+            if not future.cancelled():
+                batch.append(item)
+                size += len(row[PAYLOAD])
+        if self._gathered:
+            self.pump.kick()
+        if not batch:
+            return
+        results: Sequence[Stored | None] = [None] * len(batch)
+        try:
+            results = await self._dispatcher.send(self._query, [row for row, _ in batch])
+        except DispatchError as error:
+            if error.sqlstate is None:
+                self._fail(batch, error.__cause__, error.may_have_committed)
+        except BaseException as error:
+            self._fail(batch, error, True)
+            raise
+        for (_, future), result in zip(batch, results, strict=True):
+            if not future.done():
+                future.set_result(result)
+
+    def _fail(self, batch: list[_Item], cause: BaseException | None, may_have_committed: bool) -> None:
+        """The rows behind the batch fail with it, or each batch of them would wait out a deadline in turn."""
+        for items, unsure in (batch, may_have_committed), (self._gathered, False):
+            for _, future in items:
+                if not future.done():
+                    future.set_exception(_dispatch_error(cause, unsure))
+        self._gathered.clear()
+
+
+def _dispatch_error(cause: BaseException | None, may_have_committed: bool) -> DispatchError:
+    verdict = "the job may have been stored" if may_have_committed else "the job was not stored"
+    return DispatchError(
+        f"{verdict}: {cause}",
+        may_have_committed=may_have_committed,
+        sqlstate=getattr(cause, "sqlstate", None),
+    )
+
+
+def _chunks(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+    start = 0
+    while start < len(rows):
+        chunk = rows[start : start + CHUNK_ROWS]
+        while len(chunk) > 1 and sum([len(row[PAYLOAD]) for row in chunk]) > 2 * CHUNK_BYTES:
+            chunk = chunk[: len(chunk) // 2]
+        yield chunk
+        start += len(chunk)

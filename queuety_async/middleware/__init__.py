@@ -1,0 +1,24 @@
+"""The built-in middleware. Each uses only what a user's own could use."""
+
+from ..errors import JobTimeout, LockExpired
+from .bury_on import BuryOn
+from .concurrency_limited import ConcurrencyLimited
+from .rate_limited import RateLimited, RateLimitExceeded
+from .throttles_exceptions import Throttled, ThrottlesExceptions
+from .timeout import Timeout
+from .unique_job import UniqueJob
+from .without_overlapping import WithoutOverlapping
+
+__all__ = [
+    "BuryOn",
+    "ConcurrencyLimited",
+    "JobTimeout",
+    "LockExpired",
+    "RateLimitExceeded",
+    "RateLimited",
+    "Throttled",
+    "ThrottlesExceptions",
+    "Timeout",
+    "UniqueJob",
+    "WithoutOverlapping",
+]

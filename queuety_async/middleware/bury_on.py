@@ -1,0 +1,22 @@
+from __future__ import annotations
+
+from typing import Any
+
+from ..checks import exception_types
+from ..errors import Bury, is_failure
+from ..job import Job, Next
+
+
+class BuryOn:
+    """Bury the job at once, with no retry, when what it wraps raises one of `types`."""
+
+    def __init__(self, *types: type[BaseException]) -> None:
+        self.types = exception_types("BuryOn's arguments", types)
+
+    async def handle(self, job: Job, next: Next) -> Any:
+        try:
+            return await next(job)
+        except Exception as error:
+            if isinstance(error, self.types) and is_failure(error) and not isinstance(error, Bury):
+                raise Bury(f"BuryOn: {type(error).__name__} is not retried") from error
+            raise

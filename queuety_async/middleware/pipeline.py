@@ -1,0 +1,61 @@
+"""The onion: calls each layer with a `next` that leads to the one inside it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ..errors import Defer, Skip, is_failure
+from ..job import Job, Middleware, Next
+
+
+def entry_of(layer: Any) -> Callable[[Job, Next], Awaitable[object]]:
+    """What to call for a layer. Raises `TypeError` if it is not a middleware."""
+    if isinstance(layer, type):
+        raise TypeError(f"middleware must be an instance: write {layer.__name__}(…), not {layer.__name__}")
+    entry: Callable[[Job, Next], Awaitable[object]] = getattr(layer, "handle", layer)
+    if not callable(entry):
+        raise TypeError(f"middleware must be `async def f(job, next)`, or have such a `handle`, not {layer!r}")
+    return entry
+
+
+def layers_of(job: Job, outer: Sequence[Middleware]) -> Sequence[Middleware]:
+    own = job.middleware()
+    if not isinstance(own, list | tuple):
+        raise TypeError(f"{type(job).__qualname__}.middleware() must return a list, not {own!r}")
+    return [*outer, *own] if outer else own
+
+
+class Pipeline:
+    """One passage through the layers. It watches what passes between them, since a layer may swallow it."""
+
+    __slots__ = ("_depth", "_handler", "_layers", "_swallowed")
+
+    def __init__(self, layers: Sequence[Middleware], handler: Next) -> None:
+        self._layers = layers
+        self._handler = handler
+        self._depth = 0
+        self._swallowed: Defer | Skip | None = None
+
+    async def run(self, job: Job) -> None:
+        """Returns only if the handler was called, and neither deferred nor skipped its job."""
+        await self._enter(0, job)
+        if self._swallowed is not None:
+            raise self._swallowed
+        if self._depth < len(self._layers):
+            layer = self._layers[self._depth]
+            raise Skip(getattr(layer, "__name__", type(layer).__name__))
+
+    async def _enter(self, depth: int, job: Job) -> Any:
+        self._swallowed = None
+        if depth > self._depth:
+            self._depth = depth
+        try:
+            if depth == len(self._layers):
+                return await self._handler(job)
+            return await entry_of(self._layers[depth])(job, partial(self._enter, depth + 1))
+        except (Defer, Skip) as signal:
+            if not is_failure(signal):
+                self._swallowed = signal
+            raise

@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+from typing import Any
+
+from ..checks import Duration, key_of, seconds_of
+from ..context import current_job
+from ..errors import LockExpired, Skip
+from ..gates import Gate, Wait
+from ..job import Job, Next
+
+
+class WithoutOverlapping:
+    """Run one job at a time per key, under a lock row that expires after `release_after` seconds.
+
+    If the lock is held the job is skipped or, with `wait`, takes its turn. A holder that is still running
+    at expiry is cancelled with `LockExpired`. `key` defaults to the job's name.
+    """
+
+    def __init__(self, key: str | None = None, release_after: Duration = 300, *, wait: bool = False) -> None:
+        self.key = None if key is None else key_of("key", key)
+        self.release_after = seconds_of("release_after", release_after)
+        self.wait = wait
+
+    def gate(self, job: Job) -> Gate:
+        return Gate("WithoutOverlapping", self.key or job.__job__.name, limit=1, expires=self.release_after)
+
+    async def handle(self, job: Job, next: Next) -> Any:
+        run = current_job()
+        slot = await run.take(self.gate(job))
+        if not slot:
+            # A job is only ever skipped for a holder that is known to be alive.
+            raise (Skip(f"locked by another job: {slot.gate}") if slot.taken and not self.wait else Wait(slot.gate))
+        with slot:
+            async with run.time_limit(self.release_after, self._error):
+                return await next(job)
+
+    def _error(self) -> LockExpired:
+        return LockExpired(f"the job was still running when its lock expired, after {self.release_after:g} s")

@@ -1,0 +1,7 @@
+"""The worker: claim, execute, record, stay alive, rescue, maintain."""
+
+from .executor import Observer
+from .outcome import Outcome
+from .service import Worker
+
+__all__ = ["Observer", "Outcome", "Worker"]

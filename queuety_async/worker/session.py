@@ -1,0 +1,122 @@
+"""The worker's identity: one connection that carries its liveness lock, LISTEN and its jobs' advisory locks."""
+
+from __future__ import annotations
+
+import os
+import socket
+from datetime import datetime
+from time import monotonic
+from typing import Any, Protocol
+
+import asyncpg
+import msgspec
+
+from ..errors import ConfigurationError
+from ..job import registry
+from ..postgres.database import Database
+
+BEAT_EVERY = 1.0
+# Others give a worker up once it has looked dead for GRACE: its session gone, or silent for SILENCE.
+# It doubts itself sooner in each case, so that it stops its lock holders before they are replaced.
+GRACE = 2.0
+SILENCE = 30.0
+TRUST_AFTER_LOSS = 1.5
+TRUST_AFTER_BEAT = 20.0
+
+
+class Listener(Protocol):
+    def on_message(self, message: list[Any]) -> None: ...
+    def on_joined(self) -> None: ...
+    def on_replaced(self) -> None: ...
+    def on_lost(self) -> None: ...
+
+
+class Session:
+    def __init__(self, db: Database, queues: list[str] | None, concurrency: int, listener: Listener) -> None:
+        self._db = db
+        self._link = db.link(direct=True)
+        self._profile = queues, concurrency
+        self._listener = listener
+        self._joined: asyncpg.Connection | None = None
+        self._published = 0
+        self._missing: dict[tuple[int, datetime], float] = {}
+        self.id: int | None = None
+        self.trusted_until = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._joined is not None and not self._joined.is_closed()
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it is certain that nobody has given this worker up for dead."""
+        return monotonic() < self.trusted_until
+
+    async def fetch(self, query: str, *args: Any) -> list[asyncpg.Record]:
+        async def work(connection: asyncpg.Connection) -> list[asyncpg.Record]:
+            await self._join(connection)
+            return await connection.fetch(self._db.sql[query], *args)
+
+        return await self._link.run(work)
+
+    async def connect(self) -> None:
+        await self._link.run(self._join)
+
+    async def _join(self, connection: asyncpg.Connection) -> None:
+        if connection is self._joined:
+            return
+        self._on_closed(self._joined)
+        if self._db.direct.pooled:
+            raise ConfigurationError(
+                f"{self._db.direct.place} is a connection pooler, such as PgBouncer, where locks and LISTEN "
+                "fail silently. A worker needs one direct connection to PostgreSQL: "
+                "pass direct_dsn= or set QUEUETY_DIRECT_DSN"
+            )
+        sent_at, (queues, concurrency) = monotonic(), self._profile
+        profile = socket.gethostname(), os.getpid(), queues, list(registry), concurrency
+        ((id, channel),) = await connection.fetch(self._db.sql["join_workers"], self.id, *profile)
+        replaced, self.id = self.id not in (None, id), id
+        if replaced:
+            self._listener.on_replaced()
+        await connection.add_listener(channel, self._on_notification)
+        connection.add_termination_listener(self._on_closed)
+        self._joined, self.trusted_until = connection, sent_at + TRUST_AFTER_BEAT
+        self._listener.on_joined()
+
+    async def beat(self, running: int, locks: object) -> list[tuple[int, datetime]]:
+        """Say that this worker is alive. Returns the others that have looked dead for long enough.
+
+        That time counts only while this session stayed up: after an outage, every worker looks dead.
+        """
+        missing, self._missing = self._missing if self.is_connected else {}, {}
+        if not self.is_connected:
+            await self.connect()
+        names = list(registry) if len(registry) != self._published else None
+        sent_at = monotonic()
+        rows = await self.fetch("heartbeat", self.id, running, msgspec.json.encode(locks).decode(), names, SILENCE)
+        if not rows:
+            self.trusted_until = 0
+            self.drop()
+            return []
+        if self.is_connected:
+            self.trusted_until = sent_at + TRUST_AFTER_BEAT
+        self._published = len(names) if names else self._published
+        self._missing = {worker: missing.get(worker, monotonic()) for worker in zip(*rows[0], strict=True)}
+        return [worker for worker, since in self._missing.items() if sent_at - since >= GRACE - 0.1]
+
+    def drop(self) -> None:
+        self._link.close()
+        self._on_closed(self._joined)
+
+    def close(self) -> None:
+        self._joined = None
+        self._link.close()
+
+    def _on_closed(self, connection: object) -> None:
+        if connection is self._joined is not None:
+            self._joined = None
+            self.trusted_until = min(self.trusted_until, monotonic() + TRUST_AFTER_LOSS)
+            self._listener.on_lost()
+
+    def _on_notification(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
+        self._listener.on_message(msgspec.json.decode(str(payload)))
