@@ -1,0 +1,58 @@
+"""Runs the Python in README.md and docs/.
+
+A `python` block is a whole program, run in an empty folder with QUEUETY_DSN set to an empty database.
+If it defines tests, pytest runs it. A `py` block is a fragment, and is only compiled.
+"""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import uuid
+from urllib.parse import urlsplit
+
+import asyncpg
+import pytest
+
+from .support import EXECUTABLE, ROOT
+
+
+def blocks(language):
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        text = page.read_text("utf-8")
+        for match in re.finditer(rf"^( *)```{language}\n(.*?)^\1```$", text, re.MULTILINE | re.DOTALL):
+            line = text.count("\n", 0, match.start()) + 1
+            yield pytest.param(textwrap.dedent(match[2]), id=f"{page.name}:{line}")
+
+
+@pytest.fixture
+async def empty_database(dsn):
+    name = f"docs_{uuid.uuid4().hex[:12]}"
+    connection = await asyncpg.connect(dsn)
+    await connection.execute(f"CREATE DATABASE {name}")
+    yield urlsplit(dsn)._replace(path=f"/{name}").geturl()
+    await connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+    await connection.close()
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_program_runs(code, empty_database, tmp_path):
+    (tmp_path / "block.py").write_text(code, "utf-8")
+    runner = ["-m", "pytest", "-q"] if re.search(r"^(async )?def test_", code, re.MULTILINE) else []
+    path = os.pathsep.join([os.path.dirname(EXECUTABLE), os.environ["PATH"]])
+    done = subprocess.run(
+        [sys.executable, *runner, "block.py"],
+        cwd=tmp_path,
+        env=os.environ | {"QUEUETY_DSN": empty_database, "PATH": path},
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("code", blocks("py"))
+def test_fragment_compiles(code):
+    assert compile(code, "fragment", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
