@@ -1,0 +1,18 @@
+"""Administration: what the command line and the dashboard show and do, as a Python API."""
+
+from .api import Admin, NotFound
+from .records import Holder, JobDetail, JobPage, JobSummary, Limit, LimitPage, QueueInfo, Throughput, WorkerInfo
+
+__all__ = [
+    "Admin",
+    "Holder",
+    "JobDetail",
+    "JobPage",
+    "JobSummary",
+    "Limit",
+    "LimitPage",
+    "NotFound",
+    "QueueInfo",
+    "Throughput",
+    "WorkerInfo",
+]

@@ -1,0 +1,219 @@
+"""`Admin`: the readings and the actions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from math import ceil
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from ..checks import MAX_COUNT, Duration, key_of, name_of, printable, seconds_of, whole_number
+from ..errors import QueuetyError
+from ..gates import Gate
+from ..info import Status
+from ..worker.session import SILENCE
+from .records import JobDetail, JobPage, JobSummary, Limit, LimitPage, QueueInfo, Throughput, WorkerInfo
+from .scans import Scans
+
+if TYPE_CHECKING:
+    from ..app import Queuety
+
+BATCH = 1000
+MAX_ID = 2**63 - 1
+MAX_PAGE = 10_000
+PREVIEW = 200
+SEARCH_TIMEOUT = 120
+RETRYABLE = [Status.BURIED, Status.CANCELLED, Status.SKIPPED]
+CANCELLED = "cancelled on request"
+
+_Filter = tuple[Status | None, str | None, str | None, float | None]
+
+
+class NotFound(QueuetyError, LookupError):
+    """No queue or throttle has this name."""
+
+
+class Admin:
+    """Reads and changes the jobs of an open app.
+
+    With `polling`, a reading of `queues`, `jobs` or `limits` that was costly is reused for up to 15 s,
+    or until this object acts. Use it for whatever refreshes itself.
+
+    Filters are a `status`, a `queue`, a job's `name`, and `older_than`: seconds since a job finished or,
+    if it has not, was dispatched. A bad one raises `ValueError`, and an unknown queue `NotFound`.
+    Bulk actions commit a thousand jobs at a time. Any method may raise `DatabaseError`.
+    """
+
+    def __init__(self, app: Queuety, *, polling: bool = False) -> None:
+        self.app = app
+        self._scans = Scans(self._search, reuse=polling)
+
+    async def queues(self) -> list[QueueInfo]:
+        """Every queue that has jobs, is paused or is named by a worker, in order of name."""
+        counts: dict[str, dict[str, int]] = defaultdict(lambda: {status.value: 0 for status in Status})
+        live = await self._scans.fetch("admin_live_counts")
+        rest = await self.app.db.fetch("admin_queues")
+        now = rest[0][3]
+        for queue, status, count, *_ in live + rest:
+            if queue is not None and status in counts[queue]:
+                counts[queue][status] = count
+        due = {queue: (n, now - since) for queue, status, _, n, since in live if status == Status.PENDING and n}
+        paused = {queue for queue, status, *_ in rest if status == "paused"}
+        return [QueueInfo(name, counts[name], *due.get(name, (0, None)), name in paused) for name in sorted(counts)]
+
+    async def throughput(self, seconds: Duration = 300, *, queue: str | None = None) -> list[Throughput]:
+        """The last `seconds`, up to 900, in whole steps of five seconds, oldest first and with no gaps."""
+        steps = ceil(min(seconds_of("seconds", seconds), 900) / 5)
+        rows = await self.app.db.fetch("admin_throughput", steps, None if queue is None else name_of("queue", queue))
+        return [Throughput(*row) for row in rows]
+
+    async def jobs(
+        self,
+        *,
+        status: Status | str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        before: int | None = None,
+        limit: int = 50,
+    ) -> JobPage:
+        """Up to `limit` jobs, newest first, with ids below `before`."""
+        where = _filter(status, queue, name)
+        below = MAX_ID if before is None else whole_number("before", before, 0, MAX_ID)
+        wanted = whole_number("limit", limit, 1, MAX_PAGE) + 1
+        rows = await self._scans.fetch("admin_jobs", *where, below, wanted, PREVIEW)
+        if not rows:
+            await self._check_queue(queue)
+        jobs = [msgspec.convert(dict(row), JobSummary) for row in rows[:limit]]
+        return JobPage(jobs, jobs[-1].id if len(rows) > limit else None)
+
+    async def count(
+        self,
+        *,
+        status: Status | str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        older_than: Duration | None = None,
+    ) -> int:
+        """How many jobs pass a filter. It may read every job, so it is for before a bulk action, not for polling."""
+        where = _filter(status, queue, name, older_than)
+        await self._check_queue(queue)
+        return int((await self._search("admin_count", *where))[0][0])
+
+    async def job(self, id: int) -> JobDetail:
+        """One job in full. Raises `JobNotFound`."""
+        info = await self.app.job(id).info()
+        limits = []
+        for (gate,) in await self.app.db.fetch("admin_gate_of", id):
+            limits = (await self._limits(gate, "", 1, 0)).limits
+        return JobDetail(info, limits[0] if limits else None)
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The workers as of their last heartbeat, oldest first."""
+        return [WorkerInfo(*row) for row in await self.app.db.fetch("admin_workers", SILENCE)]
+
+    async def limits(self, *, search: str = "", limit: int = 100, offset: int = 0) -> LimitPage:
+        """The rate limits, throttles and locks in use, or those whose kind or key contains `search`."""
+        page = whole_number("limit", limit, 1, MAX_COUNT), whole_number("offset", offset, 0)
+        return await self._limits(None, printable(search), *page)
+
+    async def retry(self, ids: Iterable[int]) -> list[int]:
+        """Run buried, cancelled or skipped jobs again, with fresh attempts. Returns the ids that were such jobs."""
+        return await self._act_on_ids(ids, "admin_retry", RETRYABLE)
+
+    async def retry_buried(self, *, queue: str | None = None, name: str | None = None) -> int:
+        """Retry every buried job that passes the filter, once each. Returns how many."""
+        return await self._act_on_all(_filter(Status.BURIED, queue, name), "admin_retry", [Status.BURIED])
+
+    async def cancel(self, ids: Iterable[int]) -> list[int]:
+        """Cancel jobs, running or not. Returns the ids of those that had not finished."""
+        return await self._act_on_ids(ids, "cancel", CANCELLED)
+
+    async def cancel_all(self, status: Status | str, *, queue: str | None = None, name: str | None = None) -> int:
+        """Cancel the `pending`, `waiting` or `processing` jobs that pass the filter. Returns how many."""
+        where = _filter(status, queue, name)
+        if where[0] is None or where[0].is_final:
+            raise ValueError(f"only pending, waiting and processing jobs can be cancelled, not {status} ones")
+        return await self._act_on_all(where, "admin_cancel_if", status, CANCELLED)
+
+    async def purge(
+        self,
+        status: Status | str,
+        *,
+        queue: str | None = None,
+        name: str | None = None,
+        older_than: Duration | None = None,
+    ) -> int:
+        """Delete the jobs that pass the filter, for good. Returns how many. Running jobs cannot be purged."""
+        where = _filter(status, queue, name, older_than)
+        if where[0] in (None, Status.PROCESSING):
+            raise ValueError("purge needs a status other than processing: cancel running jobs first")
+        return await self._act_on_all(where, "admin_purge", status)
+
+    async def pause(self, queue: str, *, force: bool = False) -> bool:
+        """Start no more of a queue's jobs. Returns false if it was paused already.
+
+        Raises `NotFound` for a queue that nothing has used yet, unless `force`.
+        """
+        name_of("queue", queue)
+        if not force:
+            await self._check_queue(queue)
+        return bool(await self._act("admin_pause", queue))
+
+    async def resume(self, queue: str) -> bool:
+        """Undo `pause`. Returns false if it was not paused. Raises `NotFound`."""
+        await self._check_queue(name_of("queue", queue))
+        return bool(await self._act("admin_resume", queue))
+
+    async def reset_throttle(self, key: str) -> None:
+        """Forget a throttle's exceptions and wake its waiters. `key` is its own, or as shown. Raises `NotFound`."""
+        gate = Gate("ThrottlesExceptions", key_of("key", key))
+        ((found,),) = await self._act("admin_reset_throttle", gate.id, printable(key, MAX_COUNT))
+        if not found:
+            raise NotFound(f"no throttle in use has the key '{printable(key, 300)}'")
+
+    async def _limits(self, gate: int | None, search: str, limit: int, offset: int) -> LimitPage:
+        rows = await self._scans.fetch("admin_limits", gate, search, limit, offset)
+        limits = [msgspec.convert({**row, "holders": msgspec.json.decode(row["holders"])}, Limit) for row in rows]
+        return LimitPage(limits, rows[0]["total"] if rows else 0)
+
+    async def _check_queue(self, queue: str | None) -> None:
+        if queue is not None and not (await self.app.db.fetch("admin_has_queue", queue))[0][0]:
+            raise NotFound(f"there is no queue {queue!r}: no job or worker names it")
+
+    async def _search(self, query: str, *args: Any) -> list[Any]:
+        return await self.app.db.fetch(query, *args, timeout=SEARCH_TIMEOUT)
+
+    async def _act(self, query: str, *args: Any) -> list[Any]:
+        try:
+            return await self.app.db.fetch(query, *args)
+        finally:
+            self._scans.forget()
+
+    async def _act_on_ids(self, ids: Iterable[int], query: str, *args: Any) -> list[int]:
+        wanted = sorted({whole_number("a job's id", id, 0, MAX_ID) for id in ids})
+        done: list[int] = []
+        for start in range(0, len(wanted), BATCH):
+            done += (await self._act(query, wanted[start : start + BATCH], *args))[0][0]
+        return sorted(done)
+
+    async def _act_on_all(self, where: _Filter, query: str, *args: Any) -> int:
+        """Goes down the ids, so it ends even if jobs keep arriving, or come back."""
+        await self._check_queue(where[1])
+        count, below = 0, MAX_ID
+        while ids := (await self._search("admin_find", *where, below, BATCH))[0][0]:
+            count += len(await self._act_on_ids(ids, query, *args))
+            below = ids[-1]
+        return count
+
+
+def _filter(status: str | None, queue: str | None, name: str | None, older_than: Duration | None = None) -> _Filter:
+    if status is not None and status not in list(Status):
+        raise ValueError(f"there is no status {status!r}: choose from {', '.join(Status)}")
+    return (
+        None if status is None else Status(status),
+        None if queue is None else name_of("queue", queue),
+        None if name is None else name_of("name", name),
+        None if older_than is None else seconds_of("older_than", older_than, allow_zero=True),
+    )

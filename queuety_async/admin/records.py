@@ -1,0 +1,132 @@
+"""What `Admin` returns. Ages and waits are seconds, by the database's clock."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from ..info import JobInfo, Status
+
+
+@dataclass(frozen=True)
+class QueueInfo:
+    """`counts` has every status. `due` pending jobs could start now, and the first since `oldest_due` seconds."""
+
+    name: str
+    counts: dict[str, int]
+    due: int
+    oldest_due: float | None
+    paused: bool
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """The five seconds from `at`: jobs that were completed or skipped, and attempts that failed or were buried."""
+
+    at: datetime
+    finished: int
+    failed: int
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    """A line of a list. `preview` is the start of the payload's JSON; it and `last_error` are cut at 200 characters."""
+
+    id: int
+    name: str
+    queue: str
+    status: Status
+    priority: int
+    attempts: int
+    max_attempts: int
+    preview: str
+    reason: str | None
+    last_error: str | None
+    worker: int | None
+    created_at: datetime
+    run_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+@dataclass(frozen=True)
+class JobPage:
+    """Newest first. `next` is the `before` of the following page, or None on the last."""
+
+    jobs: list[JobSummary]
+    next: int | None
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A worker's slots at a limit, and the latest of its jobs to take one."""
+
+    worker: int
+    slots: int
+    job: int | None
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A rate limit (it has a `window`), a throttle (it has a `decay`) or a lock. `kind` names its middleware.
+
+    `used`, out of `capacity`, counts starts in the window, exceptions, or slots held. `opens_in` is None
+    if it has room, or if nothing but a holder's finishing will make room.
+    """
+
+    kind: str
+    key: str
+    capacity: int | None
+    window: float | None
+    decay: float | None
+    used: int
+    holders: list[Holder]
+    waiters: int
+    opens_in: float | None
+    is_full: bool
+
+    @property
+    def is_throttle(self) -> bool:
+        return self.decay is not None
+
+    @property
+    def rule(self) -> str:
+        """Its setting in words, such as "5 per 60 s"."""
+        if self.window is not None:
+            return f"{self.capacity:,} per {self.window:g} s"
+        if self.decay is not None:
+            return f"{self.capacity:,} exceptions, then {self.decay:g} s of rest"
+        return "no limit" if self.capacity is None else f"{self.capacity:,} at a time"
+
+
+@dataclass(frozen=True)
+class LimitPage:
+    """Those with the most waiters first, then the full ones. `total` counts every page."""
+
+    limits: list[Limit]
+    total: int
+
+
+@dataclass(frozen=True)
+class JobDetail:
+    """`limit` is the one that the job waits at."""
+
+    info: JobInfo
+    limit: Limit | None
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """`queues` is None for every queue, and `names` are its job classes. One that is not `alive` awaits rescue."""
+
+    id: int
+    host: str
+    pid: int
+    queues: list[str] | None
+    names: list[str]
+    concurrency: int
+    running: int
+    started_at: datetime
+    seen_at: datetime
+    silent_for: float
+    alive: bool

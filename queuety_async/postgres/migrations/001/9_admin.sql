@@ -1,0 +1,127 @@
+-- Which names and queues occur in each block of 4,096 ids of history. A search reads only those blocks.
+-- An index on history would cost every job a write; this costs one look-up per batch of jobs.
+-- It has no unique key, since a duplicate is harmless, and a conflict would make one worker wait for another.
+CREATE TABLE queuety.blocks (block bigint NOT NULL, name text COLLATE "C" NOT NULL, queue text COLLATE "C" NOT NULL);
+CREATE INDEX blocks_in_order ON queuety.blocks (block, name, queue);
+
+CREATE FUNCTION queuety.note_blocks() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    INSERT INTO queuety.blocks
+    SELECT * FROM (SELECT DISTINCT id >> 12 AS block, name, queue FROM finished) f
+    WHERE (SELECT true FROM queuety.blocks b
+           WHERE b.block = f.block AND b.name = f.name AND b.queue = f.queue LIMIT 1) IS NULL;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER note_blocks AFTER INSERT ON queuety.history REFERENCING NEW TABLE AS finished
+FOR EACH STATEMENT EXECUTE FUNCTION queuety.note_blocks();
+
+-- A block is forgotten once it is empty and a later one is in use, so that no job can be finishing into it.
+CREATE FUNCTION queuety.forget_blocks() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    DELETE FROM queuety.blocks WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM queuety.blocks WHERE block = ANY (ARRAY(
+            SELECT block FROM (SELECT DISTINCT id >> 12 AS block FROM forgotten) f
+            WHERE block < (SELECT max(block) FROM queuety.blocks)
+              AND (SELECT min(id) FROM queuety.history WHERE id >= f.block << 12) >> 12 IS DISTINCT FROM block
+              AND (SELECT min(id) FROM queuety.live WHERE id >= f.block << 12) >> 12 IS DISTINCT FROM block))
+        FOR UPDATE SKIP LOCKED));
+    RETURN NULL;
+END $$;
+CREATE TRIGGER forget_blocks AFTER DELETE ON queuety.history REFERENCING OLD TABLE AS forgotten
+FOR EACH STATEMENT EXECUTE FUNCTION queuety.forget_blocks();
+
+-- The newest jobs below an id that pass a filter, in which null means any.
+CREATE FUNCTION queuety.find_jobs(
+    of_status text, of_queue text, of_name text, older_than float8, below bigint, wanted int, OUT ids bigint[]
+) LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off
+SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
+DECLARE
+    is_live boolean := of_status IN ('pending', 'waiting', 'processing');
+    cutoff timestamptz := coalesce(queuety.after(-older_than), 'infinity');
+    span record;
+BEGIN
+    ids := '{}';
+    IF is_live IS NOT true THEN
+        FOR span IN
+            SELECT 0 AS low, below AS high WHERE of_queue IS NULL AND of_name IS NULL
+            UNION ALL
+            (SELECT block << 12, least((block + 1) << 12, below) FROM queuety.blocks
+             WHERE block <= below >> 12 AND (of_queue IS NOT NULL OR of_name IS NOT NULL)
+               AND (of_queue IS NULL OR queue = of_queue) AND (of_name IS NULL OR name = of_name)
+             GROUP BY block ORDER BY block DESC)
+        LOOP
+            ids := ids || ARRAY(
+                SELECT id FROM queuety.history
+                WHERE id >= span.low AND id < span.high AND finished_at < cutoff
+                  AND (of_status IS NULL OR status = of_status)
+                  AND (of_queue IS NULL OR queue = of_queue) AND (of_name IS NULL OR name = of_name)
+                ORDER BY id DESC LIMIT wanted - cardinality(ids));
+            EXIT WHEN cardinality(ids) = wanted;
+        END LOOP;
+    END IF;
+    IF is_live IS NOT false THEN
+        ids := ids || ARRAY(
+            SELECT id FROM queuety.live
+            WHERE id > coalesce(ids[wanted], 0) AND id < below AND created_at < cutoff
+              AND (of_status IS NULL OR status = of_status)
+              AND (of_queue IS NULL OR queue = of_queue) AND (of_name IS NULL OR name = of_name)
+            ORDER BY id DESC LIMIT wanted);
+    END IF;
+    ids := ARRAY(SELECT unnest(ids) ORDER BY 1 DESC LIMIT wanted);
+END $$;
+
+-- A job keeps its claims counter, so that a run from before its burial still cannot record an outcome.
+CREATE FUNCTION queuety.retry(ids bigint[], statuses text[], OUT retried bigint[])
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    WITH gone AS (
+        DELETE FROM queuety.history WHERE id = ANY (ARRAY(
+            SELECT id FROM queuety.history WHERE id = ANY (ids) AND status = ANY (statuses) ORDER BY id FOR UPDATE))
+        RETURNING *
+    ), back AS (
+        INSERT INTO queuety.live (
+            id, created_at, run_at, max_attempts, claims, priority, name, queue, payload, errors, trace)
+        SELECT id, created_at, statement_timestamp(), max_attempts, claims, priority, name, queue, payload, errors, trace
+        FROM gone RETURNING id
+    )
+    SELECT coalesce(array_agg(id), '{}') INTO retried FROM back;
+    PERFORM queuety.announce(queue, priority, min(run_at), min(id))
+    FROM queuety.live WHERE id = ANY (retried) GROUP BY queue, priority;
+END $$;
+
+-- Cancels those of the jobs that still have a status.
+CREATE FUNCTION queuety.cancel_if(ids bigint[], of_status text, why text) RETURNS bigint[]
+LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
+    SELECT queuety.cancel(ARRAY(
+        SELECT id FROM queuety.live WHERE id = ANY (ids) AND status = of_status ORDER BY id FOR UPDATE), why)
+$$;
+
+-- An unfinished job is cancelled on its way out, so that whatever waits for it hears of its end.
+CREATE FUNCTION queuety.purge(ids bigint[], of_status text, OUT purged bigint[])
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    IF of_status IN ('pending', 'waiting') THEN
+        ids := queuety.cancel_if(ids, of_status, 'purged');
+        of_status := 'cancelled';
+    END IF;
+    WITH gone AS (
+        DELETE FROM queuety.history WHERE id = ANY (ARRAY(
+            SELECT id FROM queuety.history WHERE id = ANY (ids) AND status = of_status ORDER BY id FOR UPDATE))
+        RETURNING id
+    )
+    SELECT coalesce(array_agg(id), '{}') INTO purged FROM gone;
+END $$;
+
+-- The next sweep visits the gate, finds it open and wakes its waiters.
+CREATE FUNCTION queuety.reset_throttle(gate bigint, shown_key text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    ids bigint[] := ARRAY(SELECT id FROM queuety.gates WHERE decay IS NOT NULL AND (id = gate OR key = shown_key));
+BEGIN
+    PERFORM queuety.lock_gates(ids);
+    UPDATE queuety.gates
+    SET total = 0, resets_at = NULL, closed_until = NULL, probation = false,
+        wake_at = CASE WHEN head IS NOT NULL THEN 0 END
+    WHERE id = ANY (ids);
+    PERFORM pg_notify(queuety.channel('work'), '["survey"]');
+    RETURN ids <> '{}';
+END $$;
