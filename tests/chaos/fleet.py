@@ -1,0 +1,47 @@
+"""Three worker processes, each behind proxies of its own."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from ..faults.rig import Proxy, dsn_at
+from ..support import Workers, eventually, sql
+
+
+class Seat:
+    """A worker and its successors. Its role tells its connections apart, and its session has its own proxy."""
+
+    def __init__(self, role, workers, folder, session, others):
+        self.role, self.session, self.others = role, session, others
+        self._workers, self._folder = workers, folder
+        self.process = None
+
+    async def fill(self):
+        """Like a supervisor, start it again if it starts during an outage."""
+        while True:
+            direct = dsn_at(self.session.port, self.role)
+            self.process = self._workers.spawn(
+                "--direct-dsn", direct, dsn=dsn_at(self.others.port, self.role), env={"CHAOS_RECORD": str(self._folder)}
+            )
+            await eventually(lambda: self.process.poll() is not None or " started " in self.process.log, 60)
+            if " started " in self.process.log:
+                return
+            assert "PostgreSQL" in self.process.log, self.process.log
+
+
+@asynccontextmanager
+async def fleet(app, server, folder):
+    """Yield the seats, and the list of every process that has sat in one."""
+    workers = Workers(app, "tests.chaos.jobs", folder)
+    async with AsyncExitStack() as stack:
+        seats = []
+        for role in "first", "second", "third":
+            await sql(app, f"CREATE ROLE {role} LOGIN SUPERUSER")
+            proxies = [await stack.enter_async_context(Proxy(server)) for _ in range(2)]
+            seats.append(Seat(role, workers, folder, *proxies))
+        try:
+            await asyncio.gather(*(seat.fill() for seat in seats))
+            yield seats, workers.all
+        finally:
+            for process in workers.all:
+                process.kill()
+                process.wait()

@@ -1,0 +1,92 @@
+"""The module that the workers load. A job's payload says which middleware it has and how it behaves."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from queuety_async import Defer, Job, Queuety, Skip, current_job
+from queuety_async.middleware import (
+    BuryOn,
+    ConcurrencyLimited,
+    RateLimited,
+    ThrottlesExceptions,
+    Timeout,
+    UniqueJob,
+    WithoutOverlapping,
+)
+
+from .record import note
+
+app = Queuety()
+app.observers.append(lambda run, outcome, _: run.job and note("outcome", run, outcome.kind))
+
+
+class Passing(Exception):
+    pass
+
+
+class Fatal(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Guard:
+    kind: str
+    key: str = ""
+    limit: int = 1
+    seconds: float = 3600
+    wait: bool = True
+
+    def layer(self):
+        match self.kind:
+            case "rate":
+                return RateLimited(self.limit, self.seconds, self.key)
+            case "concurrency":
+                return ConcurrencyLimited(self.limit, self.key)
+            case "unique":
+                return UniqueJob(self.key, wait=self.wait)
+            case "overlap":
+                return WithoutOverlapping(self.key, self.seconds, wait=self.wait)
+            case "throttle":
+                return ThrottlesExceptions(self.limit, self.seconds / 60, self.key)
+            case "timeout":
+                return Timeout(self.seconds)
+            case "bury":
+                return BuryOn(Fatal)
+
+
+class Work(Job, max_attempts=10, backoff=0.05):
+    n: int
+    guards: tuple[Guard, ...] = ()
+    seconds: float = 0
+    first: str = ""  # what it does the first time: "fail", "hang" or "defer"
+    ending: str = "completed"
+
+    def middleware(self):
+        return [guard.layer() for guard in self.guards]
+
+    async def handle(self):
+        run = current_job()
+        note("start", run, time.time())
+        try:
+            if self.seconds:
+                await asyncio.sleep(self.seconds)
+            if self.first == "defer" and run.claim == 1:
+                raise Defer(0.05)
+            if self.first == "fail" and run.attempt == 1:
+                raise Passing
+            if self.first == "hang" and run.attempt == 1:
+                await asyncio.Future()
+            if self.ending != "completed":
+                raise Skip if self.ending == "skipped" else Fatal
+            return run.claim
+        finally:
+            note("end", run, time.time())
+
+
+class Slow(Work):
+    """Long enough to be running when a fault strikes, and to be running again when its first worker wakes."""
+
+
+class Doomed(Work, max_attempts=2):
+    pass

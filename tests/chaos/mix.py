@@ -1,0 +1,147 @@
+"""The seeded mix of jobs, and their dispatch."""
+
+import asyncio
+import itertools
+import math
+import random
+import time
+from dataclasses import dataclass
+
+from queuety_async import DispatchError
+
+from .jobs import Doomed, Guard, Slow, Work
+
+HEADROOM = 1.4  # Of a rate limit over its arrivals: bursts fill it, and yet its line clears after an outage.
+PER_KEY = 6  # Arrivals a second at one lock.
+
+
+@dataclass
+class Dispatch:
+    """One call, which stores all of its jobs or none. `fate` is acknowledged, refused or unknown."""
+
+    jobs: list[Work]
+    options: dict
+    fate: str = "unknown"
+
+    async def send(self, app):
+        if len(self.jobs) == 1:
+            await app.dispatch(self.jobs[0], **self.options)
+        else:
+            await app.dispatch_many(self.jobs, **self.options)
+
+
+class Mix:
+    """Limits and the numbers of keys are in proportion to `rate`, so a run of any size contends alike."""
+
+    def __init__(self, seed, rate):
+        self._random = random.Random(f"mix {seed}")
+        self._rate = rate
+        self._numbers = itertools.count()
+        self.sent = []
+        # A recipe takes its share of all jobs, and the job's number.
+        self._shares = {
+            self._plain: 0.55,
+            self._own_locks: 0.12,
+            self._rate_limited: 0.12,
+            self._per_tenant: 0.04,
+            self._concurrency_limited: 0.03,
+            self._contended_lock: 0.05,
+            self._throttled: 0.04,
+            self._everything: 0.02,
+            self._crossed_limits: 0.01,
+            self._overrunning: 0.004,
+            self._hopeless: 0.006,
+            self._slow: 15 / max(rate, 500),
+        }
+        self._recipes, self._weights = list(self._shares), list(itertools.accumulate(self._shares.values()))
+
+    async def dispatch(self, app, total):
+        """Keep to the rate until `total` jobs are acknowledged. Those that were not are replaced, not repeated."""
+        began, acknowledged = time.monotonic(), 0
+        while acknowledged < total:
+            await asyncio.sleep(began + acknowledged / self._rate - time.monotonic())
+            burst = self._burst(min(total - acknowledged, self._random.randint(1, math.ceil(self._rate / 5))))
+            self.sent += burst
+            await asyncio.gather(*(self._send(app, dispatch) for dispatch in burst))
+            acknowledged += sum(len(dispatch.jobs) for dispatch in burst if dispatch.fate == "acknowledged")
+
+    async def _send(self, app, dispatch):
+        try:
+            await dispatch.send(app)
+            dispatch.fate = "acknowledged"
+        except DispatchError as error:
+            dispatch.fate = "unknown" if error.may_have_committed else "refused"
+
+    def _burst(self, size):
+        pick, burst = self._random.choice, []
+        while size > 0:
+            options = {"queue": pick("abc"), "priority": pick([0, 0, 0, 1]), "delay": pick([0] * 9 + [0.5])}
+            burst.append(Dispatch([self._job() for _ in range(min(size, pick([1] * 8 + [20, 200])))], options))
+            size -= len(burst[-1].jobs)
+        return burst
+
+    def _job(self):
+        (recipe,) = self._random.choices(self._recipes, cum_weights=self._weights)
+        return recipe(self._shares[recipe], next(self._numbers))
+
+    def _work(self, n, *guards, seconds=0.01):
+        first = self._random.choice([""] * 48 + ["fail", "defer"])
+        return Work(n, guards, round(self._random.uniform(0, seconds), 3), first)
+
+    def _key(self, name, share, per_key=PER_KEY):
+        return f"{name} {self._random.randrange(math.ceil(share * self._rate / per_key))}"
+
+    def _limit(self, key, share, window):
+        return Guard("rate", key, math.ceil(share * self._rate * window * HEADROOM), window)
+
+    def _plain(self, _share, n):
+        return self._work(n, seconds=0)
+
+    def _own_locks(self, _share, n):
+        """Nothing but an earlier run of the same job can hold these, so it must never be skipped."""
+        return self._work(n, Guard(self._random.choice(["unique", "overlap"]), f"own {n}", wait=False), seconds=0.05)
+
+    def _rate_limited(self, share, n):
+        window = self._random.choice([0.1, 0.5, 1])
+        return self._work(n, self._limit(f"every {window}", share / 3, window))
+
+    def _per_tenant(self, share, n):
+        tenant = self._random.randrange(4)
+        limits = [self._limit("tenants", share, 0.5), self._limit(f"tenant {tenant}", share / 3, 0.25)]
+        return self._work(n, *(limits if tenant % 2 else reversed(limits)))
+
+    def _concurrency_limited(self, share, n):
+        return self._work(n, Guard("concurrency", self._key("pool", share, 3 * PER_KEY), 3), seconds=0.05)
+
+    def _contended_lock(self, share, n):
+        kind, wait = self._random.choice(["unique", "overlap"]), self._random.random() < 0.6
+        return self._work(n, Guard(kind, self._key("shared", share / 2), wait=wait), seconds=0.03)
+
+    def _throttled(self, share, n):
+        job = self._work(n, Guard("throttle", self._key("flaky", share, 50), 3, 0.1))
+        job.first = "fail" if self._random.random() < 0.1 else ""
+        return job
+
+    def _everything(self, share, n):
+        key = self._key("everything", share)
+        guards = [Guard(kind, key) for kind in ("timeout", "bury", "unique", "overlap", "concurrency")]
+        return self._work(n, *guards, Guard("throttle", "everything", 5, 0.1), self._limit("everything", share, 0.5))
+
+    def _crossed_limits(self, share, n):
+        """One or two of three locks, in either order."""
+        key, sides = self._key("crossed", share), self._random.sample("xyz", self._random.randint(1, 2))
+        return self._work(n, *(Guard("concurrency", f"{key} {side}") for side in sides))
+
+    def _overrunning(self, share, n):
+        key = self._key("overrunning", share, 1)
+        timeout, lock, expiring = Guard("timeout", seconds=0.2), Guard("unique", key), Guard("overlap", key, 1, 0.2)
+        return Work(n, self._random.choice([(timeout, lock), (lock, timeout), (expiring,)]), first="hang")
+
+    def _hopeless(self, _share, n):
+        return self._random.choice(
+            [Doomed(n, ending="buried"), Work(n, (Guard("bury"),), ending="buried"), Work(n, ending="skipped")]
+        )
+
+    def _slow(self, _share, n):
+        kind = self._random.choice(["timeout", "timeout", "unique", "overlap"])
+        return Slow(n, (Guard(kind, f"own {n}", wait=False),), round(self._random.uniform(1.5, 3), 3))

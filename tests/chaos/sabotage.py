@@ -1,0 +1,18 @@
+"""Takes a safeguard out of one schema, to show that the judge notices."""
+
+from ..support import sql
+
+# For each safeguard, the functions that have it, and the condition to replace in them.
+SAFEGUARDS = {
+    "fencing": (["finish", "requeue"], "j.claims = o.claim", "true"),
+    "rescue": (["rescue"], "seen_at = last_seen", "false"),
+}
+
+
+async def remove(app, safeguard):
+    functions, condition, replacement = SAFEGUARDS[safeguard]
+    for function in functions:
+        ((text,),) = await sql(app, f"SELECT pg_get_functiondef('queuety.{function}'::regproc)")
+        if condition not in text:
+            raise LookupError(f"{function}() no longer says `{condition}`: update {__name__} to remove {safeguard}")
+        await sql(app, text.replace(condition, replacement))

@@ -1,0 +1,77 @@
+"""One seed, from an empty server to a verdict."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+
+from queuety_async import Queuety
+
+from ..faults.rig import Server
+from . import judge, sabotage
+from .fleet import fleet
+from .mix import Mix
+from .record import read_runs
+from .storm import Storm, insist
+
+MAX_RATE = 3600
+MIN_SECONDS = 10
+ROWS = """
+    SELECT (payload ->> 'n')::int AS n, status, reason, claims, attempts, result::text::int,
+           jsonb_array_length(errors) AS errors
+    FROM queuety.jobs"""
+
+
+async def trial(seed, total, without, patience, folder):
+    """Return a summary, and the breaches by check. The record and the logs are left in `folder`."""
+    rate = min(MAX_RATE, total / MIN_SECONDS)
+    with Server() as server:
+        async with Queuety(server.dsn) as app:
+            if without:
+                await sabotage.remove(app, without)
+            async with fleet(app, server, folder) as (seats, processes):
+                mix, storm = Mix(seed, rate), Storm(seed, app, server, seats, long=total / rate > 2 * MIN_SECONDS)
+                async with asyncio.TaskGroup() as tasks:
+                    await storm.rage(tasks.create_task(mix.dispatch(app, total)))
+                calm_since = time.monotonic()
+                await _drain(app, patience)
+                draining = time.monotonic() - calm_since
+                stopped = [seat.process.pid for seat in seats if seat.process.poll() is not None]
+            rows = defaultdict(list)
+            for row in await insist(app, ROWS):
+                rows[row["n"]].append(row)
+        (folder / "postgres.log").write_text(server.log)
+    (folder / "faults.log").write_text("".join(f"{fault}\n" for fault in storm.faults))
+
+    evidence = judge.Evidence(mix.sent, dict(rows), dict(read_runs(folder)), storm.faults)
+    breaches = {check.__name__: list(check(evidence)) for check in judge.CHECKS}
+    breaches["workers_unharmed"] = [
+        *storm.complaints,
+        *(f"worker {pid} had stopped by itself" for pid in stopped),
+        *(f"{p.log_path.name} has an unexpected error" for p in processes if " CRITICAL " in p.log),
+    ]
+    return _summary(evidence, draining), {check: lines for check, lines in breaches.items() if lines}
+
+
+async def _drain(app, patience):
+    """Wait for as long as jobs keep finishing."""
+    fewest, deadline = float("inf"), 0
+    while left := (await insist(app, "SELECT count(*) FROM queuety.live"))[0][0]:
+        if left < fewest:
+            fewest, deadline = left, time.monotonic() + patience
+        elif time.monotonic() > deadline:
+            return
+        await asyncio.sleep(0.2)
+
+
+def _summary(evidence, draining):
+    def tally(items):
+        return ", ".join(f"{count:,} {item}" for item, count in Counter(items).most_common())
+
+    return {
+        "dispatched": tally(dispatch.fate for dispatch in evidence.sent for _ in dispatch.jobs),
+        "faults": tally(fault.kind for fault in evidence.faults),
+        "runs": tally(run.outcome or "lost" for runs in evidence.runs.values() for run in runs),
+        "repeated": f"{len(list(judge.repeats(evidence))):,} handler runs",
+        "ended": tally(row["status"] for rows in evidence.rows.values() for row in rows),
+        "drained": f"{draining:.1f} s after the last fault",
+    }
