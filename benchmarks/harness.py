@@ -1,6 +1,7 @@
 """What any benchmark needs: a server, a fresh database, and child processes to talk to."""
 
 import asyncio
+import gc
 import json
 import os
 import pkgutil
@@ -120,6 +121,7 @@ async def child(function: Callable[..., Awaitable[None]], *args: Any) -> AsyncIt
 async def _child_main() -> None:
     parent = Parent()
     target, args = await parent.receive()
+    gc.set_threshold(50_000)  # As `queuety-async worker` does, and so that no contender is without it.
     await pkgutil.resolve_name(target)(parent, *args)
     await asyncio.Future()  # The parent ends this process, so that its signal never races an exit.
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from hashlib import blake2b
 
 from .checks import Duration, key_of, printable, seconds_of, whole_number
 from .errors import Defer
 
 
+@lru_cache(1024)
 def hash64(text: str) -> int:
     return int.from_bytes(blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest(), signed=True)
 
@@ -66,15 +68,21 @@ class Slot:
 
     `taken` is true of a refusal when live jobs are using all the room. It is false when the room is
     only promised to a waiter, or held by a worker that may be dead.
+    `asked_at` is a `time.monotonic()` reading from before the database granted the slot.
     """
 
-    __slots__ = ("_release", "gate", "taken")
+    __slots__ = ("_release", "asked_at", "gate", "taken")
 
     def __init__(
-        self, gate: Gate, release: Callable[[Slot, bool, bool], None] | None = None, taken: bool = False
+        self,
+        gate: Gate,
+        release: Callable[[Slot, bool, bool], None] | None = None,
+        taken: bool = False,
+        asked_at: float = 0,
     ) -> None:
         self.gate = gate
         self.taken = taken
+        self.asked_at = asked_at
         self._release = release
 
     def __bool__(self) -> bool:

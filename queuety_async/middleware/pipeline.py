@@ -44,8 +44,15 @@ class Pipeline:
         if self._swallowed is not None:
             raise self._swallowed
         if self._depth < len(self._layers):
-            layer = self._layers[self._depth]
-            raise Skip(getattr(layer, "__name__", type(layer).__name__))
+            raise Skip(str(self.stopped_by))
+
+    @property
+    def stopped_by(self) -> str | None:
+        """The name of the layer that the job did not get past."""
+        if self._depth == len(self._layers):
+            return None
+        layer = self._layers[self._depth]
+        return getattr(layer, "__name__", type(layer).__name__)
 
     async def _enter(self, depth: int, job: Job) -> Any:
         self._swallowed = None

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
+from time import monotonic
 from typing import Any
 
 from ..checks import Duration, key_of, seconds_of
 from ..context import current_job
-from ..errors import LockExpired, Skip
+from ..errors import Defer, LockExpired, Skip
 from ..gates import Gate, Wait
 from ..job import Job, Next
 
@@ -31,7 +32,11 @@ class WithoutOverlapping:
             # A job is only ever skipped for a holder that is known to be alive.
             raise (Skip(f"locked by another job: {slot.gate}") if slot.taken and not self.wait else Wait(slot.gate))
         with slot:
-            async with run.time_limit(self.release_after, self._error):
+            # The lock's time has run since it was granted, which is long ago if the worker was frozen.
+            held_for = monotonic() - slot.asked_at
+            if held_for > max(self.release_after, 1):
+                raise Defer(0, "its lock expired before it could start")
+            async with run.time_limit(max(self.release_after - held_for, 0.001), self._error):
                 return await next(job)
 
     def _error(self) -> LockExpired:

@@ -37,8 +37,6 @@ class Pump:
             while self._kicked:
                 self._kicked = False
                 await self._flush()
-                # Those who were just answered get to run first, and what they ask next joins this batch.
-                await asyncio.sleep(0)
         finally:
             self._task = None
 

@@ -17,7 +17,9 @@ from .session import Session
 
 log = logging.getLogger("queuety_async")
 
-MAX_CLAIM = 500
+MAX_CLAIM = 200
+# Claiming faster than limits and locks are answered would only lengthen the line for them.
+MAX_ASKING = 200
 MAX_UNRECORDED = 2000
 SUSPECT_LOSSES = 2
 STRAYS_EVERY = 30
@@ -85,7 +87,7 @@ class Claimer:
     async def _claim(self) -> None:
         running, unrecorded = len(self._executor.running), self._ledger.unrecorded
         wanted = min(self._executor.concurrency - running, self._limit)
-        if wanted <= 0 or len(unrecorded) - running >= MAX_UNRECORDED:
+        if wanted <= 0 or len(unrecorded) - running >= MAX_UNRECORDED or self._ledger.desk.asking > MAX_ASKING:
             return
         take_suspect = self._suspects_due and self._suspect not in unrecorded
         heads = self._lanes.take_due()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from .run import Run
 
 Ask = tuple["Run", Gate, asyncio.Future[Slot]]
+
+BOUNCES = 5  # Claims that spent no attempt, after which a job keeps its room at the gate that woke it.
 
 
 class Visit(msgspec.Struct, omit_defaults=True, gc=False):
@@ -46,6 +49,7 @@ class Visit(msgspec.Struct, omit_defaults=True, gc=False):
     diverted: int = 0
     diverted_to: int | None = None
     diverted_job: int | None = None
+    bounced: bool = False
     # Jobs that are being parked here: the first in line, and the gates that they all need.
     first_priority: int | None = None
     first_job: int | None = None
@@ -60,6 +64,11 @@ class Desk:
         self._visits: dict[int, Visit] = {}
         self._asks: dict[int, list[Ask]] = {}
         self._asked: dict[int, list[Ask]] = {}  # those whose visits are under way
+        self._asked_at = 0.0
+
+    @property
+    def asking(self) -> int:
+        return sum(map(len, self._asks.values())) + sum(map(len, self._asked.values()))
 
     def take(self, run: Run, gate: Gate) -> asyncio.Future[Slot]:
         future = self._new_future()
@@ -69,7 +78,7 @@ class Desk:
         for slot in run.slots:
             if slot.gate.id == gate.id and slot:
                 if (slot.gate.limit or 0) <= (gate.limit or 0):
-                    future.set_result(Slot(gate, partial(_release_shared, slot)))
+                    future.set_result(Slot(gate, partial(_release_shared, slot), False, slot.asked_at))
                     return future
                 slot.release()
 
@@ -116,6 +125,7 @@ class Desk:
             if diverted and parked_at is not None and visit.diverted_to in (None, parked_at.id):
                 visit.diverted += 1
                 visit.diverted_to, visit.diverted_job = parked_at.id, run.id
+                visit.bounced |= run.claim - run.attempt >= BOUNCES
 
     def _visit(self, gate: Gate) -> Visit:
         visit = self._visits.get(gate.id)
@@ -143,22 +153,19 @@ class Desk:
             if visit.kind is not None:
                 visit.held = self._held.get(visit.id, 0)
         self._visits, self._asked, self._asks = {}, self._asks, {}
+        self._asked_at = monotonic()
         return visits
 
-    def answer(self, visits: list[Visit], answers: list[int]) -> None:
-        """`answers` has the four numbers from visit_gate() for each visit in turn."""
+    def answer(self, answers: list[int]) -> None:
+        """`answers` has three numbers for each gate: its id, the slots granted, and whether it is `taken`."""
         release = self._release
-        for n, visit in enumerate(visits):
-            asks = self._asked.pop(visit.id, None)
-            if asks is None:
-                continue
-            called, rerouted, fresh, taken = answers[4 * n : 4 * n + 4]
-            if granted := called + rerouted + fresh:
-                self._held[visit.id] = self._held.get(visit.id, 0) + granted
+        for id, granted, taken in zip(answers[::3], answers[1::3], answers[2::3], strict=True):
+            if granted:
+                self._held[id] = self._held.get(id, 0) + granted
             # Those that this gate woke come first, and if any of them is refused, so is everyone after.
-            for place, (run, gate, future) in enumerate(asks):
+            for place, (run, gate, future) in enumerate(self._asked.pop(id, ())):
                 if place < granted:
-                    slot = Slot(gate, release)
+                    slot = Slot(gate, release, False, self._asked_at)
                     run.slots += (slot,)
                     hand_over(run, future, slot)
                 elif not future.done():

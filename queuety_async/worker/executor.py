@@ -61,6 +61,7 @@ class Executor:
         running_job.set(run)
         began = monotonic()
         error: BaseException | None = None
+        pipeline = None
         run.stoppable = True
         try:
             if run.interruptions:
@@ -69,13 +70,16 @@ class Executor:
                 raise _give_up_on(run)
             run.job = job = decode(registry[run.name], run.payload)
             run.layers = layers = layers_of(job, self.app.middleware)
-            await (Pipeline(layers, run.call_handler).run(job) if layers else run.call_handler(job))
+            pipeline = Pipeline(layers, run.call_handler) if layers else None
+            await (pipeline.run(job) if pipeline else run.call_handler(job))
         except BaseException as raised:  # Even SystemExit only fails its own job.
             if not self._loop.is_running():
                 raise
             error = raised
         run.stoppable = False
         seconds = monotonic() - began
+        if pipeline and not run.started:
+            run.stopped_by = pipeline.stopped_by
         if run.interruptions:
             error = _true_cause(run.interruptions[0], error)
         outcome = decide(run, error)
@@ -137,6 +141,8 @@ class Executor:
                 run.interrupt(JobTimeout(f"the job ran past the worker's job_timeout of {self.job_timeout:g} s"))
             elif run.deadline < soonest:
                 soonest = run.deadline
+            for limit in run.time_limits:
+                limit.arm_if_near()
             if (run.overdue_since or run.time_limits) and run not in self._overrunning:
                 overdue = max([now - (run.overdue_since or now), *(limit.overdue_for for limit in run.time_limits)])
                 if overdue > 0.5:

@@ -91,15 +91,15 @@ class Ledger:
                 await self._backoff.failed(error)
         self._backoff.succeeded()
         if known:
-            self.desk.answer(visits, answers)
+            self.desk.answer(answers)
         else:
             self.desk.turn_away(visits)
         self.sweep_in(wake_in)
-        if runs := [run for run, _, _ in finished + requeued]:
-            self.unrecorded.difference_update(runs)
-            self.on_recorded()
-            if recorded is not None:
-                _log_refused(runs, set(recorded))
+        runs = [run for run, _, _ in finished + requeued]
+        self.unrecorded.difference_update(runs)
+        self.on_recorded()
+        if recorded is not None:
+            _log_refused(runs, set(recorded))
 
     def _take_finished(self) -> list[Entry]:
         finished, size = self._finished, 0

@@ -17,6 +17,7 @@ from ..job import Job, Middleware
 from ..payload import encode_value
 from ..postgres import callers
 from .outcome import Return
+from .session import GRACE, TRUST_AFTER_BEAT
 
 if TYPE_CHECKING:
     import asyncpg
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from .executor import Executor
 
 log = logging.getLogger("queuety_async.jobs")
+
+FRESH_TRUST = TRUST_AFTER_BEAT - GRACE + 0.1
+ARM_WITHIN = 3.0  # The executor looks at every limit each second.
 
 
 class Run:
@@ -35,6 +39,7 @@ class Run:
     layers: Sequence[Middleware] = ()
     result: Any = None
     started = False
+    stopped_by: str | None = None
     stoppable = False
     completing = False
     came_to_gate = False
@@ -124,8 +129,12 @@ class Run:
         self.executor.ledger.desk.close(gate, seconds_of("seconds", seconds, allow_zero=True))
 
     async def call_handler(self, job: Job) -> Any:
-        if (self.slots or self.locks) and not self.executor.session.is_trusted:
-            raise Return("its worker may have been given up for dead, and its limits and locks with it")
+        # After a freeze or a lost connection, what was granted may have gone to others. A heartbeat will tell.
+        session = self.executor.session
+        while (self.slots or self.locks) and session.trusted_until - monotonic() < FRESH_TRUST:
+            if not session.is_trusted:
+                raise Return("its worker may have been given up for dead, and its limits and locks with it")
+            await asyncio.sleep(0.02)
         self.started = True
         callbacks, self.start_callbacks = self.start_callbacks, ()
         for callback in callbacks:
@@ -169,12 +178,17 @@ class TimeLimit:
     def overdue_for(self) -> float:
         return monotonic() - self._ends_at
 
+    def arm_if_near(self) -> None:
+        """A timer is the dearest part of a limit, and most limits are never approached."""
+        if self._timeout.when() is None and (left := -self.overdue_for) < ARM_WITHIN:
+            self._timeout.reschedule(asyncio.get_running_loop().time() + left)
+
     async def __aenter__(self) -> None:
         run = self._run
         self._ends_at = monotonic() + self._seconds
         if self._extend and self._ends_at > run.deadline - 0.05:
             run.deadline += self._seconds
-        self._timeout = asyncio.timeout(self._seconds)
+        self._timeout = asyncio.timeout(self._seconds if self._seconds < ARM_WITHIN else None)
         await self._timeout.__aenter__()
         run.time_limits += (self,)
 

@@ -70,7 +70,7 @@ BEGIN
             run_at = coalesce(queuety.after(o.delay), j.run_at),
             reason = CASE WHEN j.cancelling THEN j.reason ELSE o.reason END,
             attempts = j.attempts - (o.error IS NULL)::int, errors = queuety.add_error(j.errors, o.error),
-            losses = CASE WHEN lost THEN j.losses + 1 WHEN o.error IS NULL THEN j.losses ELSE 0 END
+            losses = CASE WHEN lost THEN j.losses + 1 WHEN o.error IS NULL AND o.delay IS NULL THEN j.losses ELSE 0 END
         FROM unnest(ids, claim_numbers, delays, gates, reasons, new_errors) o(id, claim, delay, gate, reason, error)
         WHERE j.id = o.id AND j.claims = o.claim AND j.worker IS NOT NULL
         RETURNING j.id, j.queue, j.priority, j.run_at, j.status, j.cancelling, j.reason, o.error IS NOT NULL AS failed

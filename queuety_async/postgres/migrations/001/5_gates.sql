@@ -4,12 +4,12 @@
 CREATE TABLE queuety.gates (
     id bigint NOT NULL,
     visited_at float8 NOT NULL,
-    total bigint NOT NULL,          -- with a span, all that was ever counted; with a decay, the current streak
+    total bigint NOT NULL DEFAULT 0,  -- with a span, all that was ever counted; with a decay, the current streak
     capacity int,                   -- null for no limit
-    called int NOT NULL,            -- jobs that were woken and have not yet asked; room is set aside for them
-    kept int NOT NULL,              -- room set aside for woken jobs that now wait at another gate
-    probation boolean NOT NULL,     -- a streak shut the gate, and nothing has succeeded since
-    probe boolean NOT NULL,         -- wake a job even without room, since the code may have changed
+    called int NOT NULL DEFAULT 0,  -- jobs that were woken and have not yet asked; room is set aside for them
+    kept int NOT NULL DEFAULT 0,    -- room set aside for woken jobs that now wait at another gate
+    probation boolean NOT NULL DEFAULT false,  -- a streak shut the gate, and nothing has succeeded since
+    probe boolean NOT NULL DEFAULT false,      -- wake a job even without room, since the code may have changed
     kind text NOT NULL,
     key text NOT NULL,
     holders jsonb NOT NULL,         -- {worker: [slots, when they expire, the latest job to take one]}
@@ -20,7 +20,7 @@ CREATE TABLE queuety.gates (
     head bigint,                    -- no waiter has an earlier place; null when nobody waits
     common bigint[],                -- the gates that every waiter is known to need
     called_until float8,
-    kept_until float8,
+    kept_since float8,
     kept_at bigint,                 -- that other gate
     kept_for bigint,                -- the latest of those jobs
     wake_at float8,
@@ -42,7 +42,7 @@ CREATE INDEX counts_expired ON queuety.counts (expires_at);
 CREATE TYPE queuety.visit AS (
     id bigint, kind text, key text, capacity int, span float8, decay float8, expires float8, job bigint,
     held int, counted int, succeeded boolean, close_for float8, called int, rerouted int, fresh int,
-    forgone int, obsolete int, diverted int, diverted_to bigint, diverted_job bigint,
+    forgone int, obsolete int, diverted int, diverted_to bigint, diverted_job bigint, bounced boolean,
     first_priority int, first_job bigint, needs bigint[]
 );
 
@@ -112,27 +112,24 @@ END $$;
 
 -- With stacked limits, a woken job may be refused by another gate. If every waiter here needs that gate too,
 -- waking more would only move the whole line over, and later back. So the job keeps its room here instead.
+-- So does a job that has been bounced many times, which might else never find both gates open.
 -- Two gates never keep room for each other, and room is not kept for a job that has gone.
 CREATE FUNCTION queuety.keep_room(INOUT g queuety.gates, v queuety.visit) LANGUAGE plpgsql AS $$
 BEGIN
-    IF v.diverted_to = ANY (g.common) AND coalesce(
+    IF v.diverted > 0 AND (v.diverted_to = ANY (g.common) OR (v.bounced AND 2 * g.kept < g.capacity)) AND coalesce(
         (SELECT kept = 0 FROM queuety.gates WHERE id = v.diverted_to ORDER BY visited_at DESC LIMIT 1), true)
     THEN
-        g.kept := g.kept + v.diverted;
+        g.kept := g.kept + CASE WHEN v.diverted_to = ANY (g.common) THEN v.diverted ELSE 1 END;
         g.kept_at := v.diverted_to;
         g.kept_for := v.diverted_job;
-    ELSIF g.kept_at <> ALL (g.common) OR (g.kept_until <= g.visited_at AND NOT EXISTS (
-        SELECT FROM queuety.live WHERE id = g.kept_for AND status = 'waiting' AND gate = g.kept_at))
-    THEN
+        g.kept_since := g.visited_at;
+    ELSIF g.kept > 0 AND NOT EXISTS (SELECT FROM queuety.live WHERE id = g.kept_for AND gate = g.kept_at) THEN
         g.kept := 0;
-    ELSIF g.kept_until > g.visited_at THEN
-        RETURN;
     END IF;
-    g.kept_until := g.visited_at + 30;
 END $$;
 
 -- Applies what the worker reports, then hands out the room: to jobs that were woken for it, to waiters,
--- and last to newcomers. Returns {granted to called, to rerouted, to fresh, 1 if surely full}.
+-- and last to newcomers. The answer is {slots granted, 1 if live jobs use all the room}.
 CREATE FUNCTION queuety.visit_gate(me text, v queuety.visit, OUT answer int[], OUT wake_at float8)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -153,7 +150,7 @@ DECLARE
     rerouted int := coalesce(v.rerouted, 0);
     fresh int := coalesce(v.fresh, 0);
 BEGIN
-    answer := '{0,0,0,0}';
+    answer := '{0,0}';
     DELETE FROM queuety.gates
     WHERE ctid = (SELECT ctid FROM queuety.gates WHERE id = v.id ORDER BY visited_at DESC LIMIT 1)
     RETURNING * INTO g;
@@ -213,6 +210,7 @@ BEGIN
 
     -- Who waits. A woken job has two seconds to come for its room.
     IF v.first_job IS NOT NULL THEN
+        IF g.kept_at = ANY (g.common) AND g.kept_at <> ALL (v.needs) THEN g.kept := 0; END IF;
         g.common := CASE WHEN g.head IS NULL OR v.needs <@ g.common THEN v.needs
                          ELSE ARRAY(SELECT unnest(g.common) INTERSECT SELECT unnest(v.needs)) END;
         g.head := least(g.head, queuety.place(v.first_priority, v.first_job));
@@ -229,10 +227,9 @@ BEGIN
     called := least(called, room);
     room := room - called;
     IF rerouted > 0 THEN
-        answer[2] := least(rerouted, g.kept, room);
-        g.kept := greatest(g.kept - rerouted, 0);
-        fresh := fresh + rerouted - answer[2];
-        room := room - answer[2];
+        fresh := fresh + rerouted - least(rerouted, g.kept, room);
+        SELECT least(rerouted, g.kept, room), greatest(g.kept - rerouted, 0) INTO rerouted, g.kept;
+        room := room - rerouted;
     END IF;
     IF g.head IS NOT NULL THEN
         wanted := least(1000 - g.called, greatest(
@@ -247,20 +244,22 @@ BEGIN
         END IF;
     END IF;
     fresh := CASE WHEN g.head IS NULL THEN greatest(least(fresh, room - g.called - g.kept), 0) ELSE 0 END;
-    answer := ARRAY[called, answer[2], fresh, (room = fresh AND NOT doubt)::int];
+    held := called + rerouted + fresh;
+    answer := ARRAY[held, (room = fresh AND NOT doubt)::int];
 
-    held := called + answer[2] + fresh;
     IF held > 0 THEN
         g.holders := g.holders || jsonb_build_object(me, jsonb_build_array(v.held + held, clock + v.expires, v.job));
     ELSIF v.held > 0 THEN
         g.holders := g.holders || jsonb_build_object(me, jsonb_build_array(v.held, mine -> 1, mine -> 2));
+    ELSIF g.holders = '{}' AND coalesce(g.span, g.decay, g.closed_until, g.head) IS NULL THEN
+        RETURN;  -- A free lock needs no row.
     END IF;
     g.wake_at := CASE WHEN g.head IS NOT NULL THEN least(
         clock + CASE WHEN wanted > 0 THEN 0.01 ELSE 300 END,
         opens_at,
         CASE WHEN g.closed_until > clock THEN g.closed_until END,
         CASE WHEN g.called > 0 THEN g.called_until END,
-        CASE WHEN g.kept > 0 THEN g.kept_until END,
+        CASE WHEN g.kept > 0 THEN clock + least(greatest(clock - g.kept_since, 1), 30) END,
         CASE WHEN expires IS NOT NULL THEN greatest(expires, clock + 0.25) END) END;
     INSERT INTO queuety.gates VALUES (g.*);
     wake_at := g.wake_at;
