@@ -19,6 +19,7 @@ from .errors import (
     WorkerLost,
     is_failure,
 )
+from .flows import Batch, Chain, FlowInfo, FlowNotFound, FlowRef, FlowStatus, current_batch
 from .gates import Gate, Slot, Wait
 from .info import AttemptError, JobInfo, Progress, Status
 from .job import Job, Middleware, Next
@@ -28,11 +29,17 @@ from .worker import Worker
 
 __all__ = [
     "AttemptError",
+    "Batch",
     "Bury",
+    "Chain",
     "ConfigurationError",
     "DatabaseError",
     "Defer",
     "DispatchError",
+    "FlowInfo",
+    "FlowNotFound",
+    "FlowRef",
+    "FlowStatus",
     "Gate",
     "Job",
     "JobContext",
@@ -57,6 +64,7 @@ __all__ = [
     "Wait",
     "Worker",
     "WorkerLost",
+    "current_batch",
     "current_job",
     "is_failure",
 ]

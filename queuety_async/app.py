@@ -5,25 +5,28 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar, Unpack
 
 import anyio
 
+from . import hosting
 from .checks import Duration, seconds_of, whole_number
 from .context import chosen_app, open_apps
 from .dispatch import NO_OPTIONS, Dispatcher, Options
 from .endings import Endings
 from .errors import ConfigurationError
+from .flows import Flow, FlowOptions, FlowRef
 from .info import Status
-from .job import DispatchOptions, Middleware, Returns
+from .job import DispatchOptions, Job, Middleware, Returns
 from .middleware.pipeline import entry_of
 from .postgres.database import Database
 from .postgres.migrate import ensure_schema
 from .postgres.sql import Sql
 from .ref import JobRef
+from .schedules import ScheduleOptions, Schedules
 from .worker import Observer, Worker
 
 R = TypeVar("R")
@@ -59,7 +62,8 @@ class Queuety:
         self.retention = None if retention is None else seconds_of("retention", retention)
         self.state = SimpleNamespace()
         """The user's shared things, such as an HTTP client. Jobs reach it as `current_job().app.state`."""
-        self.worker_hooks: list[Callable[[Queuety], AbstractAsyncContextManager[object]]] = []
+        self.schedules = Schedules()
+        self.worker_hooks: list[Callable[[Queuety], AbstractAsyncContextManager[object]]] = [self.schedules.running]
         self.observers: list[Observer] = []
         """Each is called with every run and its outcome, on the worker that ran it."""
         self.trace_hook: Callable[[], str | None] | None = None
@@ -164,6 +168,22 @@ class Queuety:
         stored = await self.dispatcher.store(rows, checked) if rows else []
         return [JobRef(self, id, created) for id, created in stored]
 
+    async def dispatch_flow(self, flow: Flow, **options: Unpack[FlowOptions]) -> FlowRef:
+        """Store a `Chain` or a `Batch`, all or nothing. See `Flow.dispatch`."""
+        return await flow.store(self, options)
+
+    def schedule(self, job: Job, **options: Unpack[ScheduleOptions]) -> None:
+        """Have this app's workers dispatch `job` once at each tick of `cron` (in `timezone`, or UTC) or `every`.
+
+        `name` identifies the schedule, and defaults to one made from the job and its fields. `queue`, `priority`,
+        `max_attempts` and `unique` are those of `dispatch`. Raises `ValueError`, `TypeError` or `PayloadError` at once.
+        """
+        self.schedules.add(job, options)
+
+    def flow(self, id: int) -> FlowRef:
+        """The ref of the chain or batch with this id."""
+        return FlowRef(self, id)
+
     def job(self, id: int) -> JobRef[Any]:
         """The ref of the job with this id."""
         return JobRef(self, whole_number("a job's id", id, 0, 2**63 - 1))
@@ -190,6 +210,31 @@ class Queuety:
         return Worker(self, queues, concurrency, job_timeout, shutdown_grace)
 
     def worker_lifespan(self, hook: Hook) -> Hook:
-        """Decorate an async generator of the app: it runs to its `yield` as a worker starts, and on as it stops."""
-        self.worker_hooks.append(asynccontextmanager(hook))
+        """Decorate an async generator of the app: it runs to its `yield` as a worker starts, and on as it stops.
+
+        Workers that run side by side share one run of it. If it raises before its `yield`, none starts.
+        """
+        self.worker_hooks.append(hosting.SharedHook(hook))
         return hook
+
+    def lifespan(
+        self, own: hosting.Lifespan | None = None, /, *, worker: bool = True, **options: Unpack[hosting.WorkerOptions]
+    ) -> hosting.Lifespan:
+        """For `FastAPI(lifespan=…)` and Starlette: keeps the app open, with a worker unless `worker` is false.
+
+        `own` is your lifespan, which runs while the app is open and outlasts the worker.
+        The options are those of `worker()`. Raises `TypeError` or `ValueError` for a bad one.
+        """
+        return hosting.lifespan(self, own, worker, options)
+
+    def cleanup_ctx(
+        self, *, worker: bool = True, **options: Unpack[hosting.WorkerOptions]
+    ) -> Callable[[Any], AsyncIterator[None]]:
+        """The same as `lifespan`, for aiohttp's `web_app.cleanup_ctx.append(…)`."""
+        lifespan = self.lifespan(worker=worker, **options)
+
+        async def context(web_app: Any) -> AsyncIterator[None]:
+            async with lifespan(web_app):
+                yield
+
+        return context

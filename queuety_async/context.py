@@ -29,6 +29,8 @@ class JobContext(Protocol):
     """Whether the handler has been called."""
     waited: float
     """Seconds from when the job was due until this run was claimed."""
+    stopped_by: str | None
+    """Once the run is over, the name of the middleware that it did not get past."""
     trace: str | None
     """What the app's `trace_hook` returned at dispatch."""
 
@@ -45,7 +47,8 @@ class JobContext(Protocol):
     async def complete(self, connection: Any, result: Any = None) -> None:
         """Complete the job in the transaction that `connection` is in, so that both commit or neither does.
 
-        Raises `Superseded` if this run no longer owns the job, which should roll the transaction back.
+        Raises `Superseded` if this run no longer owns the job, which should roll the transaction back,
+        and `ConfigurationError` if the connection is not in one. `result` is stored in place of `handle`'s.
         """
 
     def time_limit(
@@ -69,6 +72,7 @@ class JobContext(Protocol):
 running_job: ContextVar[JobContext | None] = ContextVar("running_job", default=None)
 chosen_app: ContextVar[Queuety | None] = ContextVar("chosen_app", default=None)
 open_apps: dict[Queuety, asyncio.AbstractEventLoop] = {}
+stand_ins: list[Queuety] = []  # A test's fake puts an app here, so that none has to be open.
 
 
 def current_job() -> JobContext:
@@ -80,14 +84,17 @@ def current_job() -> JobContext:
 
 
 def current_app() -> Queuety:
-    """The app of the running job, else the one that this task opened last, else the only open one."""
-    app = chosen_app.get()
+    """The app that this task opened last, else that of the running job, else the only open one."""
+    job = running_job.get()
+    app = chosen_app.get() or (job and job.app)
     if app is not None and app in open_apps:
         return app
     loop = asyncio.get_running_loop()
     apps = [app for app, home in open_apps.copy().items() if home is loop]
     if len(apps) == 1:
         return apps[0]
+    if stand_ins:
+        return stand_ins[-1]
     if apps:
         raise ConfigurationError("several apps are open: name one, as in `await app.dispatch(job)`")
     raise ConfigurationError(

@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import logging
 from bisect import bisect_left, bisect_right, insort
-from contextlib import suppress
 
 import asyncpg
 import msgspec
 
-from .errors import ConfigurationError, DatabaseError
+from .errors import ConfigurationError, DatabaseError, QueuetyError
 from .postgres.batching import Pump
 from .postgres.database import Database
 
@@ -27,12 +26,18 @@ class Endings:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._link = db.link(direct=True)
-        self._listening = False
+        self._listens_on: asyncpg.Connection | None = None
         self._waiters: dict[int, set[asyncio.Future[asyncpg.Record]]] = {}
         self._ids: list[int] = []  # the keys of _waiters, sorted
         self._to_check: set[int] = set()
         self._poll: asyncio.TimerHandle | None = None
         self._pump = Pump(self._check)
+        # Apart, since starting to listen waits for any open transaction that has finished a job.
+        self._listener = Pump(self._connect)
+
+    @property
+    def _listening(self) -> bool:
+        return self._listens_on is not None and not self._listens_on.is_closed()
 
     async def wait(self, id: int) -> asyncpg.Record:
         future: asyncio.Future[asyncpg.Record] = asyncio.get_running_loop().create_future()
@@ -50,7 +55,9 @@ class Endings:
                 del self._waiters[id], self._ids[bisect_left(self._ids, id)]
 
     async def close(self) -> None:
-        await self._pump.stop()
+        await asyncio.gather(self._pump.stop(), self._listener.stop())
+        if self._poll is not None:
+            self._poll.cancel()
         self._link.close()
         self._fail_all(ConfigurationError("the app was closed while this result was awaited"))
 
@@ -61,11 +68,9 @@ class Endings:
                     future.set_exception(error)
 
     async def _check(self) -> None:
+        if not self._listening and not self._db.direct.pooled and self._listener.is_idle:
+            self._listener.kick()
         try:
-            if not self._link.is_connected and not self._db.direct.pooled:
-                self._listening = False
-                with suppress(DatabaseError):  # Polling does the same work, more slowly.
-                    await self._link.run(self._listen)
             while self._to_check:
                 ids = [self._to_check.pop() for _ in range(min(BATCH, len(self._to_check)))]
                 for row in await self._db.fetch("endings", ids):
@@ -80,14 +85,22 @@ class Endings:
             delay = POLL_WHILE_LISTENING if self._listening else POLL_OTHERWISE
             self._poll = asyncio.get_running_loop().call_later(delay, self._check_all)
 
+    async def _connect(self) -> None:
+        try:
+            await self._link.run(self._listen)
+        except QueuetyError as error:
+            log.debug("cannot listen for jobs that end, so they are polled for: %s", error)
+            self._link.close()
+            await asyncio.sleep(POLL_OTHERWISE)
+
     async def _listen(self, connection: asyncpg.Connection) -> None:
         if self._db.direct.pooled:
-            return
+            return self._link.close()
         channel = await connection.fetchval(self._db.sql["watch_endings"])
         await connection.add_listener(channel, self._notified)
         connection.add_termination_listener(self._check_all)
-        self._listening = True
-        self._to_check.update(self._ids)
+        self._listens_on = connection
+        self._check_all()
 
     def _notified(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
         low, high = msgspec.json.decode(str(payload))

@@ -87,6 +87,6 @@ def _read_result(kind: type[Job] | None, text: str) -> Any:
 
 @cache
 def _result_type(kind: type[Job] | None) -> Any:
-    with suppress(NameError):
+    with suppress(Exception):  # An annotation is any expression, and may name what only a type checker imports.
         return get_type_hints(kind.handle).get("return", Any) if kind else Any
     return Any

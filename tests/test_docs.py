@@ -37,7 +37,7 @@ async def empty_database(dsn):
     await connection.close()
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", list(blocks("python")))
 def test_program_runs(code, empty_database, tmp_path):
     (tmp_path / "block.py").write_text(code, "utf-8")
     runner = ["-m", "pytest", "-q"] if re.search(r"^(async )?def test_", code, re.MULTILINE) else []
@@ -53,6 +53,6 @@ def test_program_runs(code, empty_database, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("code", blocks("py"))
+@pytest.mark.parametrize("code", list(blocks("py")))
 def test_fragment_compiles(code):
     assert compile(code, "fragment", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

@@ -9,22 +9,27 @@ from typing import Any
 import asyncpg
 from asyncpg.pool import PoolConnectionProxy
 
+from ..errors import ConfigurationError
 
-async def fetch_row(connection: Any, text: str, *args: Any) -> Any:
+
+async def fetch_row(connection: Any, text: str, *args: Any, needs_transaction: bool = False) -> Any:
     """The driver's own errors pass through, since the caller's transaction is what they concern."""
     if isinstance(connection, asyncpg.Connection | PoolConnectionProxy):
+        _refuse_if(needs_transaction and not connection.is_in_transaction())
         (row,) = await connection.fetch(text, *args)
         return row
     if _is_a(connection, "psycopg", "AsyncConnection"):
+        _refuse_if(needs_transaction and connection.autocommit and connection.info.transaction_status.name == "IDLE")
         async with sys.modules["psycopg"].AsyncCursor(connection, row_factory=lambda _: tuple) as cursor:
-            await cursor.execute(_with_percents(text), args)
+            await cursor.execute(*_for_psycopg(text, args))
             return await cursor.fetchone()
     if _is_a(connection, "sqlalchemy.ext.asyncio", "AsyncSession", "async_scoped_session"):
         connection = await connection.connection()
     if _is_a(connection, "sqlalchemy.ext.asyncio", "AsyncConnection") and connection.dialect.name == "postgresql":
+        _refuse_if(needs_transaction and (await connection.get_raw_connection()).dbapi_connection.autocommit)
         # Through SQLAlchemy, not the driver beneath it, which may not have been sent BEGIN yet.
-        text = text if connection.dialect.driver == "asyncpg" else _with_percents(text)
-        return (await connection.exec_driver_sql(text, args)).one()
+        statement = (text, args) if connection.dialect.driver == "asyncpg" else _for_psycopg(text, args)
+        return (await connection.exec_driver_sql(*statement)).one()
     kind = type(connection)
     raise TypeError(
         "connection must be an asyncpg connection, a psycopg AsyncConnection, or a SQLAlchemy AsyncSession or "
@@ -32,9 +37,18 @@ async def fetch_row(connection: Any, text: str, *args: Any) -> Any:
     )
 
 
+def _refuse_if(commits_at_once: bool) -> None:
+    if commits_at_once:
+        raise ConfigurationError(
+            "the connection is not in a transaction, so this would not commit together with your writes: "
+            "begin one, as with `async with connection.transaction():`"
+        )
+
+
 def _is_a(value: object, module: str, *classes: str) -> bool:
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], c) for c in classes))
 
 
-def _with_percents(text: str) -> str:
-    return re.sub(r"\$\d+", "%s", text)
+def _for_psycopg(text: str, args: tuple[Any, ...]) -> tuple[str, dict[str, Any]]:
+    named = re.sub(r"\$(\d+)", r"%(\1)s", text.replace("%", "%%"))
+    return named, {str(n): arg for n, arg in enumerate(args, 1)}

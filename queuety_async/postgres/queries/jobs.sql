@@ -1,4 +1,4 @@
--- Statements that may run on a caller's connection cast their parameters, and use each once, in order.
+-- Statements that may run on a caller's connection cast their parameters, since psycopg guesses types.
 
 -- name: enqueue
 SELECT queuety.enqueue(

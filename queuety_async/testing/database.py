@@ -1,0 +1,68 @@
+"""Running jobs for real, on a schema that is thrown away."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from time import monotonic
+from typing import Unpack
+from unittest.mock import patch
+
+import asyncpg
+
+from ..app import Queuety
+from ..checks import Duration, seconds_of
+from ..context import open_apps
+from ..errors import ConfigurationError
+from ..hosting import WorkerOptions
+from ..job import registry
+from ..postgres.sql import Sql
+
+PAUSE = 0.005
+
+
+@asynccontextmanager
+async def fresh_schema(app: Queuety, dsn: str) -> AsyncIterator[Queuety]:
+    """Open `app` on a new schema at `dsn`, whatever it was built with, and drop the schema afterwards.
+
+    Raises `ConfigurationError` if the app is already open, since it would stay on its own database.
+    """
+    if app in open_apps:
+        raise ConfigurationError("the app is already open on its own database: let the test's fixture open it first")
+    schema = f"queuety_test_{uuid.uuid4().hex[:12]}"
+    with patch.multiple(app, dsn=dsn, direct_dsn=dsn, schema=schema, auto_migrate=True):
+        async with app:
+            try:
+                yield app
+            finally:
+                await app.db.fetch("drop_schema")
+
+
+async def drain(app: Queuety, *, timeout: Duration = 30, **options: Unpack[WorkerOptions]) -> None:
+    """Run jobs, and those that they dispatch, until all have finished. The options are those of `app.worker`.
+
+    Whenever nothing runs, time jumps to the next delay, backoff, rate window or throttle that ends. That
+    rewrites the schema's stored times, so it is for tests only. Raises `TimeoutError` after `timeout` seconds.
+    """
+    seconds = seconds_of("timeout", timeout)
+    options.setdefault("shutdown_grace", 0)
+    async with app.worker(**options) as worker:
+        deadline = monotonic() + seconds
+        while rows := await app.db.fetch("unfinished_jobs", list(registry), worker.queues):
+            ((jobs, idle_for),) = rows
+            if monotonic() > deadline:
+                raise TimeoutError(f"after {seconds:g} s, jobs are still unfinished: {', '.join(jobs)}")
+            if idle_for > PAUSE:
+                await app.db.run(partial(_pass_time, app.db.sql, worker.queues))
+            await asyncio.sleep(PAUSE)
+
+
+async def _pass_time(sql: Sql, queues: list[str] | None, connection: asyncpg.Connection) -> None:
+    async with connection.transaction():
+        await connection.execute(sql["lock_all_gates"])
+        # Looked at again, now that no gate can wake a job.
+        for _, idle_for in await connection.fetch(sql["unfinished_jobs"], list(registry), queues):
+            await connection.execute(sql["pass_time"], max(idle_for, 0))
