@@ -1,6 +1,6 @@
 FROM python:3.13-slim
 
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml README.md pytest_queuety_async.py /src/
 COPY queuety_async /src/queuety_async
 RUN pip install --no-cache-dir /src && useradd --uid 10001 worker
 

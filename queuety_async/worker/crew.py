@@ -66,6 +66,16 @@ class Crew:
     def start(self) -> None:
         # In a task of its own, so that the host may enter and leave the worker from different tasks.
         self._task = asyncio.create_task(self._run_routines(), name="queuety-worker")
+        self._task.add_done_callback(self._on_routines_ended)
+
+    def _on_routines_ended(self, task: asyncio.Task[None]) -> None:
+        if not self._stop.is_set():
+            self.claimer.stop()
+            log.critical(
+                "worker %s has stopped working, though it was not shut down: its task failed or was cancelled",
+                self.session.id,
+                exc_info=None if task.cancelled() else task.exception(),
+            )
 
     async def _run_routines(self) -> None:
         async with anyio.create_task_group() as group:
@@ -90,6 +100,7 @@ class Crew:
 
     def on_joined(self) -> None:
         self._doubt.set(self.session.trusted_until - monotonic())
+        self.executor.locks.pump.kick()
         self._survey.nudge()
         self._audit.nudge()
 
