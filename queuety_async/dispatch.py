@@ -9,6 +9,7 @@ from datetime import datetime
 from hashlib import blake2b
 from time import monotonic
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import asyncpg
 
@@ -30,7 +31,7 @@ Row = tuple[Any, ...]
 Stored = tuple[int, bool]  # the job's id, and whether this dispatch created it
 _Item = tuple[Row, asyncio.Future[Stored | None]]
 
-PAYLOAD = 6
+PAYLOAD, KEY = 6, 8
 CHUNK_ROWS = 5000
 CHUNK_BYTES = 16_000_000
 RECONNECT_FOR = 2.0
@@ -129,13 +130,30 @@ class Dispatcher:
         # Apart, because a unique dispatch may have to wait for someone's open transaction.
         self._plain = _Batcher(self, "enqueue")
         self._unique = _Batcher(self, "enqueue_unique_or_yield")
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def store_one(self, row: Row, options: Options) -> Stored:
         if options.connection is None:
             stored = await (self._unique if options.unique else self._plain).add(row)
             if stored is not None:
                 return stored
+            if options.unique:
+                return await self._store_contested(row)
         return (await self.store([row], options))[0]
+
+    async def _store_contested(self, row: Row) -> Stored:
+        """Twins take turns and wait in short spells, or a few of them would tie up every connection."""
+        give_up_at = monotonic() + QUERY_TIMEOUT
+        async with self._turns.setdefault(row[KEY], asyncio.Lock()):
+            while monotonic() < give_up_at:
+                try:
+                    return (await self.send("enqueue_unique_or_yield", [row]))[0]
+                except DispatchError as error:
+                    if error.sqlstate != "55P03":
+                        raise
+        raise DispatchError(
+            f"the job was not stored: a transaction that used the same unique key stayed open for {QUERY_TIMEOUT:g} s"
+        )
 
     async def store(self, rows: Sequence[Row], options: Options) -> list[Stored]:
         """All or nothing."""

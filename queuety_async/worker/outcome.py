@@ -76,7 +76,7 @@ def _completed(run: Run) -> Outcome:
     try:
         return Outcome("completed", result=encode_value(run.result))
     except BaseException as error:  # The work is done, and must not run again for this.
-        cause = str(error) if isinstance(error, PayloadError) else _message(error)
+        cause = str(error) if isinstance(error, PayloadError) else message_of(error)
         return Outcome("completed", printable(f"its result could not be stored: {cause}"))
 
 
@@ -88,7 +88,7 @@ def _retry_delay(run: Run) -> float:
         return JobOptions().retry_delay(run.attempt)
 
 
-def _message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     try:
         return str.__str__(str(error))
     except BaseException:
@@ -99,7 +99,7 @@ def format_error(error: BaseException) -> str:
     try:
         text = "".join(traceback.format_exception(error))
     except BaseException:
-        text = f"{type(error).__qualname__}: {_message(error)}"
+        text = f"{type(error).__qualname__}: {message_of(error)}"
     return printable(text.rstrip(), 16_000, keep="\n\t")
 
 
@@ -111,7 +111,7 @@ def report(run: Run, outcome: Outcome, seconds: float) -> str | None:
         trace = format_error(error)
         fields = {
             "type": printable(type(error).__qualname__),
-            "message": printable(_message(error), keep="\n\t"),
+            "message": printable(message_of(error), keep="\n\t"),
         }
         stored = msgspec.json.encode({"attempt": run.attempt, "traceback": trace, **fields}).decode()
     elif outcome.kind == "completed" and outcome.reason:

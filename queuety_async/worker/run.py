@@ -109,7 +109,8 @@ class Run:
     async def complete(self, connection: Any, result: Any = None) -> None:
         text = None if result is None else encode_value(result)
         self.completing = True
-        (moved,) = await callers.fetch_row(connection, self.app.db.sql["complete"], self.id, self.claim, text)
+        query = self.app.db.sql["complete"]
+        (moved,) = await callers.fetch_row(connection, query, self.id, self.claim, text, needs_transaction=True)
         if not moved:
             raise Superseded(f"{self} no longer owns its job, so its transaction must not commit")
 
