@@ -138,6 +138,16 @@ async def test_a_job_committed_late_runs_though_newer_ones_have(app, connection)
         assert await old.result(30) == "old"
 
 
+@pytest.mark.parametrize("isolation", ["repeatable_read", "serializable"])
+async def test_a_twin_that_a_snapshot_cannot_see_is_a_serialization_failure(app, connection, isolation):
+    with pytest.raises(asyncpg.SerializationError):
+        async with connection.transaction(isolation=isolation):
+            await Echo("takes the snapshot").dispatch(connection=connection)
+            await Echo().dispatch(unique=True)
+            await Echo().dispatch(unique=True, connection=connection)
+    assert await counts(app) == {"pending": 1}
+
+
 async def test_a_savepoint_takes_its_job_with_it(app, connection):
     async with connection.transaction():
         await Echo("kept").dispatch(connection=connection)

@@ -7,10 +7,18 @@ END $$
 
 -- name: unfinished_jobs
 -- One row, unless there are none: the first few, and the seconds for which nothing will happen.
+-- A gate also wakes just to look around, so the wait is until one can open.
+WITH clock AS (SELECT queuety.epoch(clock_timestamp()) AS now), opening AS (
+    SELECT min(at) - min(now) AS seconds
+    FROM clock, queuety.gates g, unnest(ARRAY[
+        resets_at, closed_until, (SELECT min(expires_at) FROM queuety.counts WHERE gate = g.id AND expires_at > now)]) at
+    WHERE head IS NOT NULL AND at > now
+)
 SELECT (array_agg(format('%s #%s (%s)', name, id, concat_ws(': ', status, reason)) ORDER BY id))[:5],
        min(CASE status WHEN 'processing' THEN 0
-                       WHEN 'pending' THEN queuety.epoch(run_at) - queuety.epoch(clock_timestamp())
-                       ELSE (SELECT coalesce(queuety.next_wake(), 0)) END)
+                       WHEN 'pending' THEN queuety.epoch(run_at) - (SELECT now FROM clock)
+                       ELSE (SELECT CASE WHEN wake > 0 THEN greatest(wake, seconds) ELSE 0 END
+                             FROM opening, queuety.next_wake() wake) END)
 FROM queuety.live
 WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2))
   AND queue NOT IN (SELECT queue FROM queuety.paused) AND (status <> 'waiting' OR gate IS NOT NULL)
