@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack, cast
 
 from ..checks import Duration, name_of
 from ..context import current_app
@@ -65,7 +65,7 @@ class Flow:
         if unknown := options.keys() - FlowOptions.__optional_keys__:
             known = ", ".join(FlowOptions.__annotations__)
             raise TypeError(f"a {self.kind} has no option {', '.join(unknown)}: the options are {known}")
-        checked = Options(DispatchOptions(**options))
+        checked = Options(cast(DispatchOptions, options))
         rows = [checked.row(job, trace) for job in self.jobs]
         rows += [NO_OPTIONS.row(job, trace) for job in self.callbacks.values()]
         if (size := _size(rows)) > MAX_CHARACTERS:

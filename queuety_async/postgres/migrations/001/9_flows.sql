@@ -26,6 +26,7 @@ CREATE TABLE queuety.flow_spans (
     callback text                               -- 'then', 'catch' or 'finally' if the one job is a callback
 );
 CREATE INDEX flow_spans_of_flow ON queuety.flow_spans (flow, last_job);
+CREATE INDEX flow_spans_of_callbacks ON queuety.flow_spans (flow) WHERE callback IS NOT NULL;
 
 -- Callbacks that have not been dispatched. Dispatching one deletes it, so that happens once.
 CREATE TABLE queuety.flow_callbacks (

@@ -141,16 +141,17 @@ BEGIN
             stopping = coalesce(stopping, CASE WHEN kind = 'batch' AND NOT allow_failures AND buried = 0
                                                THEN 'job ' || d.casualty || ' of batch ' || id || ' was buried' END)
         WHERE id = d.flow RETURNING * INTO f;
-        IF f.stored = 0 THEN
-            DELETE FROM queuety.flows WHERE id = f.id;
-        ELSIF f.kind = 'batch' THEN
+        IF f.kind = 'batch' THEN
             -- Jobs cancelled here are news in turn. That round cancels no more, so one commit's work is bounded.
-            IF f.stopping IS NOT NULL AND d.ended > d.cancelled THEN
+            IF f.stopping IS NOT NULL AND (d.ended > d.cancelled OR f.finished_at IS NOT NULL) THEN
                 IF NOT queuety.cancel_members(f.id, f.stopping, false) THEN
                     UPDATE queuety.flows SET stopping = NULL WHERE id = f.id;
                 END IF;
             END IF;
             PERFORM queuety.call_back_if_due(f);
+        END IF;
+        IF f.stored = 0 THEN
+            DELETE FROM queuety.flows WHERE id = f.id AND stored = 0;  -- unless a callback was just dispatched
         END IF;
     END LOOP;
     RETURN NULL;
