@@ -3,8 +3,8 @@
 import pytest
 
 from .chaos import judge, sabotage
+from .chaos.dispatches import Dispatch
 from .chaos.jobs import Guard, Work
-from .chaos.mix import Dispatch
 from .chaos.record import Fault, Run
 from .chaos.trial import trial
 
@@ -25,7 +25,7 @@ async def test_a_safeguard_can_be_removed_and_its_absence_is_not_passed_over(app
 def breaches(check, guard, runs, *faults):
     by_job = {run.n: [other for other in runs if other.n == run.n] for run in runs}
     sent = [Dispatch([Work(n, (guard,)) for n in by_job], {}, "acknowledged")]
-    return len(list(check(judge.Evidence(sent, {}, by_job, list(faults)))))
+    return len(list(check(judge.Evidence(sent, {}, by_job, list(faults), {}))))
 
 
 @pytest.mark.parametrize(("third_start", "expected"), [(10.99, 1), (11.01, 0)])

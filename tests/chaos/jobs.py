@@ -62,6 +62,11 @@ class Work(Job, max_attempts=10, backoff=0.05):
     first: str = ""  # what it does the first time: "fail", "hang" or "defer"
     ending: str = "completed"
 
+    @property
+    def may_be_skipped(self):
+        """Whether it gives way at a lock that another job may hold."""
+        return any(not guard.wait and guard.key != f"own {self.n}" for guard in self.guards)
+
     def middleware(self):
         return [guard.layer() for guard in self.guards]
 

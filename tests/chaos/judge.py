@@ -22,10 +22,12 @@ class Evidence:
     """What the database has at the end, by job number."""
     runs: dict[int, list[Run]]
     faults: list[Fault]
+    flows: dict
+    """The `FlowInfo` of each chain and batch, by its id."""
 
     @cached_property
     def jobs(self):
-        return {job.n: job for dispatch in self.sent for job in dispatch.jobs}
+        return {job.n: job for dispatch in self.sent for job in (*dispatch.jobs, *dispatch.callbacks.values())}
 
     def starts(self, n):
         return [run for run in self.runs.get(n, ()) if run.start is not None]
@@ -73,11 +75,12 @@ def none_stuck(evidence):
 
 
 def ended_as_written(evidence):
-    """Only a lock that another job may hold can change how a job ends."""
+    """Only a lock that another job holds, or a burial in its batch, can change how a job ends."""
+    exposed = {job.n for sent in evidence.sent if sent.may_cancel for job in sent.jobs if job.ending != "buried"}
     for n, (row, *_) in evidence.rows.items():
         job = evidence.jobs[n]
-        contended = any(not guard.wait and guard.key != f"own {n}" for guard in job.guards)
-        if row["status"] in FINAL and row["status"] not in (job.ending, contended and "skipped"):
+        allowed = job.ending, job.may_be_skipped and "skipped", n in exposed and "cancelled"
+        if row["status"] in FINAL and row["status"] not in allowed:
             yield f"job {n} was {row['status']} ({row['reason']}), not {job.ending}: {evidence.runs.get(n)}"
 
 

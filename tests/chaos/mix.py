@@ -5,29 +5,14 @@ import itertools
 import math
 import random
 import time
-from dataclasses import dataclass
 
 from queuety_async import DispatchError
 
+from .dispatches import BatchDispatch, ChainDispatch, Dispatch
 from .jobs import Doomed, Guard, Slow, Work
 
 HEADROOM = 1.4  # Of a rate limit over its arrivals: bursts fill it, and yet its line clears after an outage.
 PER_KEY = 6  # Arrivals a second at one lock.
-
-
-@dataclass
-class Dispatch:
-    """One call, which stores all of its jobs or none. `fate` is acknowledged, refused or unknown."""
-
-    jobs: list[Work]
-    options: dict
-    fate: str = "unknown"
-
-    async def send(self, app):
-        if len(self.jobs) == 1:
-            await app.dispatch(self.jobs[0], **self.options)
-        else:
-            await app.dispatch_many(self.jobs, **self.options)
 
 
 class Mix:
@@ -76,13 +61,41 @@ class Mix:
         pick, burst = self._random.choice, []
         while size > 0:
             options = {"queue": pick("abc"), "priority": pick([0, 0, 0, 1]), "delay": pick([0] * 9 + [0.5])}
-            burst.append(Dispatch([self._job() for _ in range(min(size, pick([1] * 8 + [20, 200])))], options))
+            make, most = pick(
+                [(self._jobs, 1)] * 8 + [(self._jobs, 20), (self._jobs, 200), (self._chain, 6), (self._batch, 20)]
+            )
+            burst.append(make(min(size, most), options))
             size -= len(burst[-1].jobs)
         return burst
+
+    def _jobs(self, size, options):
+        return Dispatch([self._job() for _ in range(size)], options)
+
+    def _chain(self, size, options):
+        """One in five is cut short by a job that skips itself."""
+        jobs = [self._sure_job() for _ in range(size)]
+        if self._random.random() < 0.2:
+            for place, job in enumerate(jobs[self._random.randrange(size) :]):
+                job.ending = "cancelled" if place else "skipped"
+        return ChainDispatch(jobs, options)
+
+    def _batch(self, size, options):
+        """One in three has a job that is buried."""
+        jobs = [self._sure_job() for _ in range(size)]
+        if self._random.random() < 1 / 3:
+            jobs[self._random.randrange(size)] = Doomed(next(self._numbers), ending="buried")
+        callbacks = {name: self._sure_job() for name in ("then", "catch", "finally_")}
+        return BatchDispatch(jobs, options, callbacks=callbacks, allow_failures=self._random.random() < 0.5)
 
     def _job(self):
         (recipe,) = self._random.choices(self._recipes, cum_weights=self._weights)
         return recipe(self._shares[recipe], next(self._numbers))
+
+    def _sure_job(self):
+        """Any job that is bound to complete."""
+        while (job := self._job()).ending != "completed" or job.may_be_skipped:
+            pass
+        return job
 
     def _work(self, n, *guards, seconds=0.01):
         first = self._random.choice([""] * 48 + ["fail", "defer"])

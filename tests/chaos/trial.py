@@ -5,9 +5,10 @@ import time
 from collections import Counter, defaultdict
 
 from queuety_async import Queuety
+from queuety_async.flows import recent_flows
 
 from ..faults.rig import Server
-from . import judge, sabotage
+from . import judge, judge_flows, sabotage
 from .fleet import fleet
 from .mix import Mix
 from .record import read_runs
@@ -39,11 +40,12 @@ async def trial(seed, total, without, patience, folder):
             rows = defaultdict(list)
             for row in await insist(app, ROWS):
                 rows[row["n"]].append(row)
+            flows = {info.id: info for info in await recent_flows(app, limit=2 * total)}
         (folder / "postgres.log").write_text(server.log)
     (folder / "faults.log").write_text("".join(f"{fault}\n" for fault in storm.faults))
 
-    evidence = judge.Evidence(mix.sent, dict(rows), dict(read_runs(folder)), storm.faults)
-    breaches = {check.__name__: list(check(evidence)) for check in judge.CHECKS}
+    evidence = judge.Evidence(mix.sent, dict(rows), dict(read_runs(folder)), storm.faults, flows)
+    breaches = {check.__name__: list(check(evidence)) for check in judge.CHECKS + judge_flows.CHECKS}
     breaches["workers_unharmed"] = [
         *storm.complaints,
         *(f"worker {pid} had stopped by itself" for pid in stopped),
@@ -73,5 +75,6 @@ def _summary(evidence, draining):
         "runs": tally(run.outcome or "lost" for runs in evidence.runs.values() for run in runs),
         "repeated": f"{len(list(judge.repeats(evidence))):,} handler runs",
         "ended": tally(row["status"] for rows in evidence.rows.values() for row in rows),
+        "flows": tally(f"{info.kind} {info.status}" for info in evidence.flows.values()),
         "drained": f"{draining:.1f} s after the last fault",
     }
