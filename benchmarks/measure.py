@@ -105,9 +105,7 @@ async def _worker(parent: Parent, dsn: str, name: str, mode: str, jobs: int, tim
     raise RuntimeError(f"{name}: the worker stopped by itself")
 
 
-async def _producer(
-    parent: Parent, dsn: str, name: str, mode: str, jobs: int, tasks: int, many: bool
-) -> None:
+async def _producer(parent: Parent, dsn: str, name: str, mode: str, jobs: int, tasks: int, many: bool) -> None:
     contender = await _open(dsn, name, mode)
     # Pools grow and statements are prepared on first use.
     await asyncio.gather(*(contender.dispatch(number) for number in range(tasks)))
@@ -119,9 +117,7 @@ async def _producer(
         nonlocal count
         while count < jobs and monotonic() - start < DISPATCH_SECONDS:
             count += BATCH if many else 1
-            await (
-                contender.dispatch_many(range(count - BATCH, count)) if many else contender.dispatch(count)
-            )
+            await (contender.dispatch_many(range(count - BATCH, count)) if many else contender.dispatch(count))
 
     await asyncio.gather(*(produce() for _ in range(tasks)))
     parent.send([count, monotonic() - start])

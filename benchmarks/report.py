@@ -13,9 +13,7 @@ from .harness import connect
 from .scenarios import Results, Scenario
 
 NONE = "n/a"
-CAPTION = (
-    "Titles give our settings. Peers run at their best, and pgqueuer's one guard is a concurrency limit."
-)
+CAPTION = "Titles give our settings. Peers run at their best, and pgqueuer's one guard is a concurrency limit."
 
 
 def table(results: Results, names: list[str]) -> str:

@@ -35,6 +35,7 @@ PAYLOAD, KEY = 6, 8
 CHUNK_ROWS = 5000
 CHUNK_BYTES = 16_000_000
 RECONNECT_FOR = 2.0
+DEADLINE = 30
 
 
 class Options:
@@ -214,10 +215,13 @@ class _Batcher:
         self._query = query
         self._new_future = asyncio.get_running_loop().create_future
         self._gathered: deque[_Item] = deque()
+        self._gathering_since = 0.0
         self.pump = Pump(self._flush)
 
     def add(self, row: Row) -> asyncio.Future[Stored | None]:
         future = self._new_future()
+        if not self._gathered:
+            self._gathering_since = monotonic()
         self._gathered.append((row, future))
         self.pump.kick()
         return future
@@ -236,7 +240,12 @@ class _Batcher:
             return
         results: Sequence[Stored | None] = [None] * len(batch)
         try:
-            results = await self._dispatcher.send(self._query, [row for row, _ in batch])
+            # A send is over in 26 s at worst, so only a batch that has waited needs a timer to keep to DEADLINE.
+            waited = monotonic() - self._gathering_since
+            async with asyncio.timeout(max(DEADLINE - 1 - waited, 0.5) if waited > 3 else None):
+                results = await self._dispatcher.send(self._query, [row for row, _ in batch])
+        except TimeoutError:
+            self._fail(batch, DatabaseError(f"PostgreSQL did not answer within {DEADLINE} s"), True)
         except DispatchError as error:
             if error.sqlstate is None:
                 self._fail(batch, error.__cause__, error.may_have_committed)

@@ -15,9 +15,7 @@ class Adapter(Contender):
 
     async def connect(self) -> None:
         # Autocommit in the pool's `kwargs` would clash with the listener's own.
-        connector = PsycopgConnector(
-            conninfo=self.dsn, min_size=10, configure=lambda c: c.set_autocommit(True)
-        )
+        connector = PsycopgConnector(conninfo=self.dsn, min_size=10, configure=lambda c: c.set_autocommit(True))
         self.app = App(connector=connector)
 
         @self.app.task(name="noop")

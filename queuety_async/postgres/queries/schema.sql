@@ -4,6 +4,9 @@ SELECT pg_backend_pid()
 -- name: session_settings
 SELECT set_config('default_transaction_isolation', 'read committed', false), set_config('jit', 'off', false),
        set_config('idle_in_transaction_session_timeout', '30s', false),
+       set_config('tcp_keepalives_idle', '60', false), set_config('idle_session_timeout', '0', false),
+       -- Ends a statement whose client has given up on it. Other systems may refuse the setting.
+       CASE WHEN version() ~ 'linux' THEN set_config('client_connection_check_interval', '1s', false) END,
        CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', false) END
 
 -- name: is_installed
