@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from datetime import datetime
 from hashlib import blake2b
+from itertools import accumulate
 from time import monotonic
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -33,7 +35,7 @@ _Item = tuple[Row, asyncio.Future[Stored | None]]
 
 PAYLOAD, KEY = 6, 8
 CHUNK_ROWS = 5000
-CHUNK_BYTES = 16_000_000
+CHUNK_BYTES = 2_000_000
 RECONNECT_FOR = 2.0
 DEADLINE = 30
 
@@ -188,7 +190,7 @@ class Dispatcher:
             await connection.execute("COMMIT")
             return result
 
-        return await self.commit(all_or_nothing, QUERY_TIMEOUT + statements)
+        return await self.commit(all_or_nothing, QUERY_TIMEOUT + 2 * statements)
 
     async def commit(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
         """Tries again only while it is certain that nothing was stored. Raises `DispatchError`."""
@@ -277,8 +279,7 @@ def _dispatch_error(cause: BaseException | None, may_have_committed: bool) -> Di
 def _chunks(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
     start = 0
     while start < len(rows):
-        chunk = rows[start : start + CHUNK_ROWS]
-        while len(chunk) > 1 and sum([len(row[PAYLOAD]) for row in chunk]) > 2 * CHUNK_BYTES:
-            chunk = chunk[: len(chunk) // 2]
-        yield chunk
-        start += len(chunk)
+        sizes = list(accumulate([len(row[PAYLOAD]) for row in rows[start : start + CHUNK_ROWS]]))
+        count = bisect_left(sizes, CHUNK_BYTES, hi=len(sizes) - 1) + 1
+        yield rows[start : start + count]
+        start += count

@@ -59,6 +59,9 @@ CREATE TABLE queuety.history (
     progress jsonb,
     trace text
 );
+-- Compressing a large payload takes many times as long as writing it.
+ALTER TABLE queuety.live ALTER payload SET STORAGE EXTERNAL;
+ALTER TABLE queuety.history ALTER payload SET STORAGE EXTERNAL, ALTER result SET STORAGE EXTERNAL;
 CREATE INDEX history_prunable ON queuety.history (finished_at) WHERE status <> 'buried';
 CREATE INDEX history_unusual ON queuety.history (status, id) WHERE status <> 'completed';
 
