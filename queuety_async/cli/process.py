@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 from contextlib import suppress
+from functools import partial
 
 from ..worker import Worker
 
@@ -21,7 +22,7 @@ log = logging.getLogger("queuety_async")
 
 # How long past its grace a worker may take to stop. Only a blocked loop or a stuck thread gets this far.
 OVERTIME = 7.0
-OVERTIME_WHEN_HURRIED = 1.0
+OVERTIME_WHEN_HURRIED = 3.0
 
 
 def run_worker(worker: Worker, *, drain: bool) -> None:
@@ -38,7 +39,9 @@ def run_worker(worker: Worker, *, drain: bool) -> None:
         loop.call_soon_threadsafe(stop.set if signals == 1 else worker.hurry)
 
     for number in signal.SIGTERM, signal.SIGINT:
-        signal.signal(number, on_signal)
+        previous = signal.signal(number, on_signal)
+        # Or a process that a job forks, as multiprocessing does, could not be terminated.
+        os.register_at_fork(after_in_child=partial(signal.signal, number, previous))
     # A batch of jobs is thousands of short-lived objects, which the default would scan again and again.
     gc.freeze()
     gc.set_threshold(50_000)

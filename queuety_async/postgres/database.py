@@ -15,6 +15,7 @@ from .sql import Sql
 T = TypeVar("T")
 
 POOL_SIZE = 4
+DEADLOCK_RETRIES = 3
 
 
 class Database:
@@ -35,9 +36,27 @@ class Database:
         return Link(self.direct if direct else self.address, self.sql, timeout=timeout)
 
     async def fetch(self, query: str, *args: Any, timeout: float | None = None) -> list[asyncpg.Record]:
-        """Run the named statement from `queries/` on a pooled connection."""
-        text = self.sql[query]
-        return await self.run(lambda connection: connection.fetch(text, *args), timeout)
+        """Run the named statement from `queries/` on a pooled connection, and again if it loses a deadlock."""
+        text, retries = self.sql[query], DEADLOCK_RETRIES
+        while True:
+            try:
+                return await self.run(lambda connection: connection.fetch(text, *args), timeout)
+            except DatabaseError as error:
+                if error.sqlstate != asyncpg.DeadlockDetectedError.sqlstate or not retries:
+                    raise
+                retries -= 1
+
+    async def check_isolation(self) -> None:
+        """Limits and locks need "read committed", which a connection through a pooler cannot set for itself."""
+        if not self.address.pooled:
+            return
+        level = await self.run(lambda connection: connection.fetchval("SHOW default_transaction_isolation"))
+        if level != "read committed":
+            raise ConfigurationError(
+                f"transactions through the pooler at {self.address.place} are {level}, under which a worker's "
+                "limits and locks cannot work. Give the worker a direct DSN as its only one, or run: "
+                "ALTER ROLE … SET default_transaction_isolation = 'read committed'"
+            )
 
     async def run(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
         link = await self._wait_for_link() if self._idle.empty() else self._idle.get_nowait()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncpg
 
+from ..checks import printable
 from ..errors import ConfigurationError
 from .database import Database
 from .sql import Sql
@@ -49,4 +50,12 @@ async def _inspect(connection: asyncpg.Connection, sql: Sql) -> tuple[int, bool]
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise ConfigurationError(f"the database's encoding is {encoding}, which cannot hold all text: use a UTF8 one")
     ((installed, has_schema),) = await connection.fetch(sql["is_installed"], sql.schema)
-    return await connection.fetchval(sql["version"]) if installed else 0, has_schema
+    try:
+        return await connection.fetchval(sql["version"]) if installed else 0, has_schema
+    except asyncpg.InsufficientPrivilegeError:
+        role = printable(connection.get_settings().session_authorization).replace('"', '""')
+        raise ConfigurationError(
+            f"this role may not use the schema {sql.schema!r}. As its owner, run: "
+            f'GRANT USAGE ON SCHEMA "{sql.schema}" TO "{role}"; '
+            f'GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA "{sql.schema}" TO "{role}";'
+        ) from None

@@ -44,7 +44,10 @@ class AdvisoryLocks:
         return future
 
     def when_released(self, callback: Callable[..., None], *args: Any) -> None:
-        """Call back once the server has freed every lock that has been released so far."""
+        """Call back once the server has freed every lock that has been released so far.
+
+        A lost session may live on in the server, with its locks, until the next one has joined and ended it.
+        """
         self._afterwards.append((callback, args))
         self.pump.kick()
 
@@ -68,7 +71,7 @@ class AdvisoryLocks:
         self._asks, self._unlocks, self._afterwards = [], [], []
         wanted: dict[int, Ask] = {}
         for ask in asks:
-            _, gate, future = ask
+            run, gate, future = ask
             if future.done():
                 continue
             if gate.id in self._held:
@@ -81,8 +84,13 @@ class AdvisoryLocks:
                 future.set_exception(Defer(1, f"its worker already holds {MAX_LOCKS:,} advisory locks"))
             else:
                 wanted[gate.id] = ask
+                # The server may grant it to a run that never hears so, whose outcome must wait all the same.
+                run.locks += (Slot(gate),)
         if wanted or unlocks:
             await self._swap(unlocks, wanted)
+        if not self._session.is_connected:
+            self._afterwards += afterwards
+            return
         for callback, args in afterwards:
             callback(*args)
 

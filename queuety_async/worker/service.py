@@ -62,6 +62,7 @@ class Worker:
             crew = Crew(self.app, self.queues, self.concurrency, self.job_timeout)
             closers.push_async_callback(crew.close)
             await crew.session.connect()
+            await self.app.db.check_isolation()
             crew.start()
             self._crew, self._closers = crew, closers.pop_all()
         log.info(

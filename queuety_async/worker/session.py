@@ -14,6 +14,7 @@ import msgspec
 from ..errors import ConfigurationError
 from ..job import registry
 from ..postgres.database import Database
+from ..postgres.link import CONNECT_TIMEOUT
 
 BEAT_EVERY = 1.0
 # Others give a worker up once it has looked dead for GRACE: its session gone, or silent for SILENCE.
@@ -40,6 +41,8 @@ class Session:
         self._joined: asyncpg.Connection | None = None
         self._published = 0
         self._missing: dict[tuple[int, datetime], float] = {}
+        self._lost_at: float | None = None
+        self._patient_until = 0.0
         self.id: int | None = None
         self.trusted_until = 0.0
 
@@ -81,6 +84,9 @@ class Session:
         await connection.add_listener(channel, self._on_notification)
         connection.add_termination_listener(self._on_closed)
         self._joined, self.trusted_until = connection, sent_at + TRUST_AFTER_BEAT
+        if self._lost_at is not None:
+            # Others may still be waiting on an attempt to connect that began during the outage.
+            self._patient_until = sent_at + min(sent_at - self._lost_at, CONNECT_TIMEOUT)
         self._listener.on_joined()
 
     async def beat(self, running: int, locks: object) -> list[tuple[int, datetime]]:
@@ -88,9 +94,9 @@ class Session:
 
         That time counts only while this session stayed up: after an outage, every worker looks dead.
         """
-        missing, self._missing = self._missing if self.is_connected else {}, {}
         if not self.is_connected:
             await self.connect()
+        joined, missing, self._missing = self._joined, self._missing, {}
         names = list(registry) if len(registry) != self._published else None
         sent_at = monotonic()
         rows = await self.fetch("heartbeat", self.id, running, msgspec.json.encode(locks).decode(), names, SILENCE)
@@ -98,10 +104,13 @@ class Session:
             self.trusted_until = 0
             self.drop()
             return []
-        if self.is_connected:
-            self.trusted_until = sent_at + TRUST_AFTER_BEAT
         self._published = len(names) if names else self._published
-        self._missing = {worker: missing.get(worker, monotonic()) for worker in zip(*rows[0], strict=True)}
+        if self._joined is not joined or not self.is_connected:
+            return []
+        # If the loop was blocked while the answer waited, the watchdog has later news.
+        self.trusted_until = max(self.trusted_until, sent_at + TRUST_AFTER_BEAT)
+        now = max(monotonic(), self._patient_until)
+        self._missing = {worker: missing.get(worker, now) for worker in zip(*rows[0], strict=True)}
         return [worker for worker, since in self._missing.items() if sent_at - since >= GRACE - 0.1]
 
     def drop(self) -> None:
@@ -114,7 +123,7 @@ class Session:
 
     def _on_closed(self, connection: object) -> None:
         if connection is self._joined is not None:
-            self._joined = None
+            self._joined, self._missing, self._lost_at = None, {}, monotonic()
             self.trusted_until = min(self.trusted_until, monotonic() + TRUST_AFTER_LOSS)
             self._listener.on_lost()
 

@@ -15,6 +15,9 @@ from .session import BEAT_EVERY, SILENCE, TRUST_AFTER_BEAT
 
 log = logging.getLogger("queuety_async")
 
+# With the time since the last heartbeat, this is well within the 3 s after which an expired lock is taken over.
+LOOK_EVERY, BLOCKED_AFTER = 0.25, 0.8
+
 
 class Watchdog:
     """It stops once the blocking job is past its deadline: the worker then counts as frozen."""
@@ -33,11 +36,11 @@ class Watchdog:
 
     def _watch(self) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            while not self._stopped.wait(BEAT_EVERY / 2):
+            while not self._stopped.wait(LOOK_EVERY):
                 self._answered.clear()
                 self._loop.call_soon_threadsafe(self._answered.set)
                 # Two waits, since one would also run out if the whole process had been stopped.
-                if not any(self._answered.wait(BEAT_EVERY / 2) for _ in range(2)) and self._loop.is_running():
+                if not any(self._answered.wait(BLOCKED_AFTER / 2) for _ in range(2)) and self._loop.is_running():
                     asyncio.run(self._vouch())
 
     async def _vouch(self) -> None:

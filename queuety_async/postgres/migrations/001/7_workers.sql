@@ -3,12 +3,13 @@ CREATE FUNCTION queuety.is_connected(worker int) RETURNS boolean LANGUAGE sql AS
     SELECT NOT pg_try_advisory_xact_lock_shared(queuety.lock_space('queuety.workers'), worker)
 $$;
 
--- Ends a worker's session, and with it the advisory locks of its jobs, and any claim that it left open.
-CREATE FUNCTION queuety.evict(worker int) RETURNS void LANGUAGE plpgsql AS $$
+-- Ends any claim or sync that a worker left open, and its session, which holds the advisory locks of its jobs.
+CREATE FUNCTION queuety.evict(worker int, with_session boolean DEFAULT true) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_terminate_backend(pid, 1000) FROM pg_locks
     WHERE locktype = 'advisory' AND objid = worker AND objsubid = 2 AND granted AND pid <> pg_backend_pid()
-      AND (classid = 'queuety.live'::regclass OR classid = 'queuety.workers'::regclass AND mode = 'ExclusiveLock')
+      AND (classid = 'queuety.live'::regclass
+           OR with_session AND classid = 'queuety.workers'::regclass AND mode = 'ExclusiveLock')
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
 EXCEPTION WHEN insufficient_privilege THEN
     RAISE WARNING 'may not end the session of silent worker %, which runs as another role', worker;
@@ -69,6 +70,7 @@ END $$;
 
 CREATE FUNCTION queuety.leave_workers(me int) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM queuety.evict(me, with_session => false);
     PERFORM queuety.return_strays(me, '{}');
     PERFORM queuety.probe_gates();
     DELETE FROM queuety.workers WHERE id = me;
