@@ -152,6 +152,8 @@ class Proxy:
         self._target = server.port
         self._requests, self._answers = asyncio.Event(), asyncio.Event()
         self._tasks = set()
+        self._ends = {}
+        self._severed = set()
         self.held = 0
         """How many reads are waiting for a stall to end."""
         self.resume()
@@ -177,6 +179,12 @@ class Proxy:
         self._requests.set()
         self._answers.set()
 
+    def sever(self, port):
+        """Close only the client's side of the connection that the server sees coming from `port`."""
+        client, server = self._ends[port]
+        self._severed.add(server)
+        client.close()
+
     def drop(self):
         """Close every connection on both sides, and lose what was held."""
         return [task for task in self._tasks if task.cancel()]
@@ -190,12 +198,15 @@ class Proxy:
     async def _serve(self, client_reader, client_writer):
         with suppress(OSError):
             server_reader, server_writer = await asyncio.open_connection(HOST, self._target)
+            port = server_writer.get_extra_info("sockname")[1]
+            self._ends[port] = client_writer, server_writer
             try:
                 await asyncio.gather(
                     self._forward(client_reader, server_writer, self._requests),
                     self._forward(server_reader, client_writer, self._answers),
                 )
             finally:
+                del self._ends[port]
                 server_writer.close()
 
     async def _forward(self, reader, writer, flowing):
@@ -211,5 +222,7 @@ class Proxy:
                 self.held -= 1
             if data and not writer.is_closing():
                 writer.write(data)
+            elif writer in self._severed:
+                await asyncio.Event().wait()
             else:
                 writer.close()

@@ -1,0 +1,176 @@
+"""Workers that are killed, frozen or robbed of their session."""
+
+import asyncio
+import os
+import signal
+import time
+
+import pytest
+
+from queuety_async import Job
+
+from ..support import eventually, has_counts, held_until, note, reaches, sql
+from .jobs import CLEAN, Task, claims_held_up, ended, heartbeats, session_pid
+
+
+class FailsWhereItBegan(Job, max_attempts=1):
+    doomed_pid: int
+
+    async def handle(self):
+        note("start", tag="fenced")
+        if os.getpid() == self.doomed_pid:
+            try:
+                await held_until("never")
+            finally:
+                raise RuntimeError("a stale run")
+        return "the rescuer's"
+
+
+class Killer(Job):
+    async def handle(self):
+        note("start", tag="killer")
+        await asyncio.sleep(0.05)
+        os._exit(1)
+
+    async def failed(self, error):
+        note("failed", type=type(error).__name__)
+
+
+async def test_a_killed_workers_jobs_run_again_and_are_not_skipped_for_its_locks(workers, journal):
+    victim = await workers.start()
+    refs = [await Task(lock or "", "go", lock=lock).dispatch() for lock in ("row", "unique", None)]
+    await journal.wait("start", 3)
+    rescuer = await workers.start()
+    victim.kill()
+    killed_at = time.monotonic()
+    again = await journal.wait("start", 3, pid=rescuer.pid)
+    print(f"rescued after {again[-1]['at'] - killed_at:.2f} s")
+    assert again[-1]["at"] - killed_at < 20, "it was taken for silent, not for dead"
+    journal.release()
+    assert [await ended(ref) for ref in refs] == [CLEAN] * 3
+
+
+async def test_a_frozen_worker_loses_its_jobs_locks_and_open_claim_and_a_blocked_one_keeps_them(app, workers, journal):
+    frozen = await workers.start("-q", "default", "-q", "big")
+    blocked = await workers.start("-q", "blocked")
+    kept = []
+    for lock, style in ("row", "polite"), ("unique", "blocking"):
+        kept.append(await Task("kept", "go", style, lock, key="other").dispatch(queue="blocked"))
+        await journal.wait("start", len(kept))
+
+    refs = [await Task(lock, "go", lock=lock).dispatch() for lock in ("row", "unique")]
+    fenced = await FailsWhereItBegan(frozen.pid).dispatch()
+    await journal.wait("start", 5)
+    async with claims_held_up(app, "big") as claim_begins:
+        # More than the socket takes, so the claim's transaction stays open with the rows locked.
+        refs += await app.dispatch_many([Task("big", ballast="x" * 2_000_000)] * 8, queue="big")
+        backend = await claim_begins()
+        frozen.send_signal(signal.SIGSTOP)
+        frozen_at = time.monotonic()
+    stuck = "SELECT FROM pg_stat_activity WHERE pid = $1 AND wait_event = 'ClientWrite'"
+    await eventually(lambda: sql(app, stuck, backend))
+
+    rescuer = await workers.start()
+    again = await journal.wait("start", 11, timeout=60, pid=rescuer.pid)
+    print(f"rescued after {again[-1]['at'] - frozen_at:.2f} s")
+    assert again[0]["at"] - frozen_at > 28
+    assert await fenced.result(30) == "the rescuer's"
+
+    frozen.send_signal(signal.SIGCONT)
+    await journal.wait("cancelled", 2, pid=frozen.pid)
+    await eventually(lambda: frozen.log.count("was not recorded") >= 3)
+    for lock in "row", "unique":
+        assert (await ended(await Task(lock=lock).dispatch()))[0] == "skipped", "the rescuer's lock was released"
+    journal.release()
+    assert [await ended(ref) for ref in (fenced, *refs, *kept)] == [CLEAN] * 13
+    assert [entry["pid"] for entry in journal("start", tag="kept")] == [blocked.pid] * 2
+
+    rescuer.terminate()
+    await rescuer.exited()
+    await Task("afterwards").dispatch()
+    await journal.wait("end", tag="afterwards", pid=frozen.pid)
+
+
+async def test_a_holder_stopped_past_its_expiry_cannot_free_its_successors_lock(app, workers, journal):
+    first, _ = await workers.start("-q", "a"), await workers.start("-q", "b")
+    a = await Task("a", "never", lock="row", release_after=1).dispatch(queue="a")
+    await journal.wait("start", tag="a")
+    first.send_signal(signal.SIGSTOP)
+    await eventually(lambda: sql(app, "SELECT FROM queuety.workers WHERE seen_at < now() - interval '3.1 s'"))
+    b = await Task("b", "go", lock="row").dispatch(queue="b")
+    await journal.wait("start", tag="b")
+    first.send_signal(signal.SIGCONT)
+    assert await ended(a) == ("buried", 1, ["LockExpired"])
+
+    for queue in "a", "b":
+        c = await Task("c", lock="row").dispatch(queue=queue)
+        await eventually(lambda c=c: sql(app, "SELECT FROM queuety.jobs WHERE id = $1 AND reason ~ 'Overlap'", c.id))
+    assert not journal("start", tag="c")
+    journal.release()
+    assert await ended(b) == CLEAN
+
+
+@pytest.mark.parametrize("ends", ["by itself", "by the audit"])
+async def test_a_worker_goes_on_when_a_running_row_is_deleted(app, journal, ends):
+    async with app.worker(concurrency=1):
+        await Task("deleted", "go").dispatch()
+        await journal.wait("start")
+        await sql(app, "DELETE FROM queuety.live")
+        if ends == "by itself":
+            journal.release()
+        assert await ended(await Task().dispatch()) == CLEAN
+    await has_counts(app, completed=1)
+
+
+async def test_losing_the_session_cancels_advisory_lock_holders_and_no_others(app, workers, journal):
+    worker = await workers.start()
+    refs = [await Task(tag, "go", lock=lock).dispatch() for tag, lock in (("holder", "unique"), ("plain", None))]
+    await journal.wait("start", 2)
+    await sql(app, "SELECT pg_terminate_backend($1)", await session_pid(app, worker))
+    await journal.wait("start", 2, tag="holder")
+    journal.release()
+    assert [await ended(ref) for ref in refs] == [CLEAN] * 2
+    assert [entry["event"] for entry in journal(tag="holder")] == ["start", "cancelled", "end", "start", "end"]
+    assert [entry["event"] for entry in journal(tag="plain")] == ["start", "end"]
+
+
+async def test_a_job_dispatched_while_nobody_listens_starts_after_reconnection(app, workers, journal):
+    worker = await workers.start()
+    listener = await session_pid(app, worker)
+    worker.send_signal(signal.SIGSTOP)
+    await sql(app, "SELECT pg_terminate_backend($1, 10000)", listener)
+    ref = await Task().dispatch()
+    worker.send_signal(signal.SIGCONT)
+    assert await ended(ref) == CLEAN
+    assert await session_pid(app, worker) not in (None, listener)
+
+
+async def test_a_job_that_kills_its_workers_is_buried_and_its_neighbours_are_not(app, workers, journal):
+    killer, *neighbours = await app.dispatch_many([Killer(), *[Task("healthy", "go")] * 5])
+    worker = workers.spawn()
+    async with asyncio.timeout(110):
+        while not (await killer.info()).status.is_final:
+            if len(journal("start", tag="killer")) >= 2:
+                journal.release()
+            if worker.poll() is not None:
+                worker = workers.spawn()
+            await asyncio.sleep(0.05)
+    info = await reaches(killer, "buried")
+    assert "worker lost 5 times" in info.reason
+    assert len(journal("start", tag="killer")) == 5
+    assert [entry["type"] for entry in journal("failed")] == ["WorkerLost"]
+    assert [await ended(ref) for ref in neighbours] == [CLEAN] * 5
+
+
+async def test_a_job_that_blocks_the_loop_is_named_and_keeps_its_lock_past_expiry(app, workers, journal):
+    blocked, _ = await workers.start("-q", "a"), await workers.start("-q", "b")
+    await Task("blocker", "go", "blocking", lock="row", release_after=0.5).dispatch(queue="a")
+    await journal.wait("start", tag="blocker")
+    await heartbeats(app, blocked, 3)
+    rival = await Task("rival", lock="row").dispatch(queue="b")
+    await eventually(lambda: sql(app, "SELECT FROM queuety.jobs WHERE id = $1 AND reason ~ 'Overlap'", rival.id))
+    assert not journal("start", tag="rival")
+    assert "jobs.Task #1 (attempt 1) is blocking the event loop" in blocked.log
+    journal.release()
+    await eventually(lambda: "overran its limit" in blocked.log)
+    assert len(journal("start", tag="blocker")) == 1
