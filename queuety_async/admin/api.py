@@ -11,8 +11,10 @@ import msgspec
 
 from ..checks import MAX_COUNT, Duration, key_of, name_of, printable, seconds_of, whole_number
 from ..errors import QueuetyError
+from ..flows import FlowInfo, flow_of, recent_flows
 from ..gates import Gate
 from ..info import Status
+from ..schedules import ScheduleInfo, list_schedules
 from ..worker.session import SILENCE
 from .records import JobDetail, JobPage, JobSummary, Limit, LimitPage, QueueInfo, Throughput, WorkerInfo
 from .scans import Scans
@@ -107,7 +109,15 @@ class Admin:
         limits = []
         for (gate,) in await self.app.db.fetch("admin_gate_of", id):
             limits = (await self._limits(gate, "", 1, 0)).limits
-        return JobDetail(info, limits[0] if limits else None)
+        return JobDetail(info, limits[0] if limits else None, await flow_of(self.app, id))
+
+    async def flows(self, *, before: int | None = None, limit: int = 50) -> list[FlowInfo]:
+        """Up to `limit` chains and batches, newest first, with ids below `before`."""
+        return await recent_flows(self.app, limit=whole_number("limit", limit, 1, MAX_PAGE), before=before)
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        """The schedules that workers have declared: the active ones first, by their next run."""
+        return await list_schedules(self.app)
 
     async def workers(self) -> list[WorkerInfo]:
         """The workers as of their last heartbeat, oldest first."""
@@ -119,7 +129,10 @@ class Admin:
         return await self._limits(None, printable(search), *page)
 
     async def retry(self, ids: Iterable[int]) -> list[int]:
-        """Run buried, cancelled or skipped jobs again, with fresh attempts. Returns the ids that were such jobs."""
+        """Run buried, cancelled or skipped jobs again, with fresh attempts. Returns the ids that were retried.
+
+        In a chain only a buried job is, since any other could run out of its turn.
+        """
         return await self._act_on_ids(ids, "admin_retry", RETRYABLE)
 
     async def retry_buried(self, *, queue: str | None = None, name: str | None = None) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime
 
+from ..flows import FlowInfo
 from ..info import JobInfo, Status
 
 
@@ -109,10 +110,11 @@ class LimitPage:
 
 @dataclass(frozen=True)
 class JobDetail:
-    """`limit` is the one that the job waits at."""
+    """`limit` is the one that the job waits at, and `flow` its chain or batch."""
 
     info: JobInfo
     limit: Limit | None
+    flow: FlowInfo | None
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import click
 
+from ..checks import printable
 from ..errors import QueuetyError
+from .actions import cancel, pause, purge, resume, retry
+from .dashboard import dashboard
+from .dispatch import dispatch
+from .jobs import flows, inspect, list_jobs
 from .migrate import migrate
+from .overview import health, limits, schedules, status, workers
 from .worker import worker
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        """Every expected failure is one line. It may quote a DSN that was typed in the wrong place."""
         try:
             return super().invoke(ctx)
-        except QueuetyError as error:
-            raise click.ClickException(str(error)) from None
+        except (QueuetyError, click.ClickException) as error:
+            message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+            click.ClickException(printable(re.sub(r"://(?!user:password@).*@", "://…@", message))).show()
+            ctx.exit(getattr(error, "exit_code", 1))
 
 
-@click.group(cls=_Commands, commands=[worker, migrate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="queuety-async")
 def main() -> None:
     """Run and manage background jobs on PostgreSQL."""
+
+
+for _command in (
+    *(worker, dispatch, migrate, dashboard),
+    *(status, list_jobs, inspect, workers, limits, schedules, flows, health),
+    *(retry, cancel, purge, pause, resume),
+):
+    main.add_command(_command)

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
 import importlib
 import os
+import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from types import ModuleType
 from typing import TypeVar
 
 import click
 
+from ..admin import Admin
 from ..app import Queuety
 from ..checks import printable
 from ..postgres.sql import Sql
 
 F = TypeVar("F", bound=Callable[..., object])
+T = TypeVar("T")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def duration(text: str) -> float:
+    """An option's type: seconds."""
+    match = re.fullmatch(r"(\d*\.?\d+) ?([smhd]?)", text)
+    if not match:
+        raise click.BadParameter(f"{text!r} is not a duration such as 90, 90s, 15m, 12h or 7d")
+    return float(match[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(match[2], 1)
 
 
 def database_options(command: F) -> F:
@@ -25,9 +39,35 @@ def database_options(command: F) -> F:
     return dsn(schema(command))
 
 
+def filter_options(command: F) -> F:
+    queue = click.option("--queue", "-q", help="Only the jobs of this queue.")
+    name = click.option("--name", help="Only the jobs with this name, such as jobs.SendEmail.")
+    return queue(name(command))
+
+
+def app_for(dsn: str | None, schema: str | None) -> Queuety:
+    """An app that installs nothing, so that a mistyped database or schema is an error and not an empty queue."""
+    return Queuety(dsn, schema=schema or "queuety", auto_migrate=False)
+
+
+def ask(work: Callable[[Admin], Awaitable[T]], dsn: str | None, schema: str | None) -> T:
+    """Open the database for one piece of administration."""
+
+    async def run() -> T:
+        async with app_for(dsn, schema) as app:
+            return await work(Admin(app))
+
+    try:
+        return asyncio.run(run())
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+
+
 def load_app(target: str | None, dsn: str | None, schema: str | None) -> Queuety:
     """Import `MODULE[:ATTR]` from the current folder. A module that only defines jobs gets a default app."""
     name, _, attribute = (target or os.environ.get("QUEUETY_APP") or "jobs").partition(":")
+    if attribute.startswith("//"):
+        raise click.ClickException("expected the module that defines your jobs, not a URL: pass that as --dsn")
     name = name.removesuffix(".py").removeprefix("./").replace("/", ".")
     before = set(sys.modules)
     module = _import(name)

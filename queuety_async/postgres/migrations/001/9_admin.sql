@@ -76,7 +76,10 @@ LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     WITH gone AS (
         DELETE FROM queuety.history WHERE id = ANY (ARRAY(
-            SELECT id FROM queuety.history WHERE id = ANY (ids) AND status = ANY (statuses) ORDER BY id FOR UPDATE))
+            SELECT id FROM queuety.history h WHERE id = ANY (ids) AND status = ANY (statuses)
+              AND (status = 'buried'
+                   OR (SELECT kind FROM queuety.flows WHERE id = queuety.flow_of(h.id)) IS DISTINCT FROM 'chain')
+            ORDER BY id FOR UPDATE))
         RETURNING *
     ), back AS (
         INSERT INTO queuety.live (
