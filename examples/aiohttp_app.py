@@ -58,7 +58,7 @@ async def wait_for_report(request: web.Request) -> web.Response:
 
 web_app = web.Application()
 web_app.add_routes(routes)
-web_app.cleanup_ctx.append(app.cleanup_ctx(concurrency=10, shutdown_grace=3))
+web_app.cleanup_ctx.append(app.cleanup_ctx(concurrency=10, shutdown_grace=2))
 
 if __name__ == "__main__":
     web.run_app(web_app, host="127.0.0.1", port=int(os.environ.get("PORT", 8000)))

@@ -27,7 +27,7 @@ class BuildReport(Job):
 
 
 app = Queuety()
-api = FastAPI(lifespan=app.lifespan(concurrency=10, shutdown_grace=3))
+api = FastAPI(lifespan=app.lifespan(concurrency=10, shutdown_grace=2))
 
 
 @api.post("/reports", status_code=202)

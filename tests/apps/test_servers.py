@@ -14,6 +14,7 @@ import pytest
 from queuety_async import Queuety
 
 from ..support import ROOT, eventually, reaches, sql
+from .test_results import LISTENERS
 
 COMMANDS = {
     "uvicorn": "uvicorn examples.fastapi_app:api --port {port}",
@@ -94,6 +95,22 @@ async def test_request_dispatch_result_and_ctrl_c(serve, empty_database, kind):
         assert (info.status, info.attempts, info.errors) == ("pending", 0, [])
         assert await sql(app, "SELECT FROM queuety.workers") == []
     assert not [word for word in ("Traceback", "Warning", "ERROR", "Task was destroyed") if word in server.log()]
+
+
+async def test_forcing_uvicorn_to_quit_spends_no_attempt(serve, empty_database):
+    server = serve("uvicorn", empty_database)
+    await eventually(server.answers, 60)
+    id = (await server.http.post("/reports?pages=1000")).json()["id"]
+    request = asyncio.create_task(server.http.get(f"/reports/{id}/result"))
+    async with Queuety(empty_database) as app:
+        await reaches(app.job(id), "processing")
+        await eventually(lambda: sql(app, LISTENERS))
+        server.send_signal(signal.SIGINT)
+        await eventually(lambda: "force quit" in server.log())
+        await server.ctrl_c()
+        await asyncio.gather(request, return_exceptions=True)
+        info = await app.job(id).info()
+    assert (info.status, info.attempts, info.errors) == ("pending", 0, [])
 
 
 @pytest.mark.parametrize("kind", ["uvicorn", "aiohttp"])
