@@ -83,12 +83,10 @@ class Admin:
         """Up to `limit` jobs, newest first, with ids below `before`."""
         where = _filter(status, queue, name)
         below = MAX_ID if before is None else whole_number("before", before, 0, MAX_ID)
-        wanted = whole_number("limit", limit, 1, MAX_PAGE) + 1
-        rows = await self._scans.fetch("admin_jobs", *where, below, wanted, PREVIEW)
-        if not rows:
+        ((ids,),) = await self._scans.fetch("admin_find", *where, below, _page_size(limit) + 1)
+        if not ids:
             await self._check_queue(queue)
-        jobs = [msgspec.convert(dict(row), JobSummary) for row in rows[:limit]]
-        return JobPage(jobs, jobs[-1].id if len(rows) > limit else None)
+        return await self._page(ids, limit)
 
     async def count(
         self,
@@ -113,7 +111,15 @@ class Admin:
 
     async def flows(self, *, before: int | None = None, limit: int = 50) -> list[FlowInfo]:
         """Up to `limit` chains and batches, newest first, with ids below `before`."""
-        return await recent_flows(self.app, limit=whole_number("limit", limit, 1, MAX_PAGE), before=before)
+        return await recent_flows(self.app, limit=_page_size(limit), before=before)
+
+    async def flow(self, id: int) -> FlowInfo:
+        """One chain or batch. Raises `FlowNotFound`."""
+        return await self.app.flow(id).info()
+
+    async def flow_jobs(self, id: int, *, after: int = 0, limit: int = 50) -> JobPage:
+        """Up to `limit` of a chain's or batch's jobs in order, with ids above `after`. Raises `FlowNotFound`."""
+        return await self._page(await self.app.flow(id).job_ids(after=after, limit=_page_size(limit) + 1), limit)
 
     async def schedules(self) -> list[ScheduleInfo]:
         """The schedules that workers have declared: the active ones first, by their next run."""
@@ -149,6 +155,13 @@ class Admin:
         if where[0] is None or where[0].is_final:
             raise ValueError(f"only pending, waiting and processing jobs can be cancelled, not {status} ones")
         return await self._act_on_all(where, "admin_cancel_if", status, CANCELLED)
+
+    async def cancel_flow(self, id: int) -> bool:
+        """Cancel a chain's or batch's unfinished jobs. Returns false if it had finished. Raises `FlowNotFound`."""
+        try:
+            return await self.app.flow(id).cancel()
+        finally:
+            self._scans.forget()
 
     async def purge(
         self,
@@ -186,6 +199,11 @@ class Admin:
         if not found:
             raise NotFound(f"no throttle in use has the key '{printable(key, 300)}'")
 
+    async def _page(self, ids: list[int], limit: int) -> JobPage:
+        rows = await self.app.db.fetch("admin_jobs", ids[:limit], PREVIEW)
+        jobs = [msgspec.convert(dict(row), JobSummary) for row in rows]
+        return JobPage(jobs, ids[limit - 1] if len(ids) > limit else None)
+
     async def _limits(self, gate: int | None, search: str, limit: int, offset: int) -> LimitPage:
         rows = await self._scans.fetch("admin_limits", gate, search, limit, offset)
         limits = [msgspec.convert({**row, "holders": msgspec.json.decode(row["holders"])}, Limit) for row in rows]
@@ -219,6 +237,10 @@ class Admin:
             count += len(await self._act_on_ids(ids, query, *args))
             below = ids[-1]
         return count
+
+
+def _page_size(limit: int) -> int:
+    return whole_number("limit", limit, 1, MAX_PAGE)
 
 
 def _filter(status: str | None, queue: str | None, name: str | None, older_than: Duration | None = None) -> _Filter:

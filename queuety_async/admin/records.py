@@ -52,7 +52,7 @@ class JobSummary:
 
 @dataclass(frozen=True)
 class JobPage:
-    """Newest first. `next` is the `before` of the following page, or None on the last."""
+    """`next` is the `before`, or for a flow the `after`, of the following page. It is None on the last."""
 
     jobs: list[JobSummary]
     next: int | None

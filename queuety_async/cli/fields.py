@@ -15,6 +15,8 @@ import msgspec
 from ..job import Job
 from ..payload import decode, encode_job
 
+_EXPECTED = """expected one whole JSON object, such as {"user_id": 7} (jq -c '.[]' turns an array into lines)"""
+
 
 def read_job(kind: type[Job], data: bytes) -> Job:
     """Raises `ValueError` for whatever could not be stored, or would not reach the handler."""
@@ -24,11 +26,11 @@ def read_job(kind: type[Job], data: bytes) -> Job:
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text: save it as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not one whole JSON object: {error.msg} (column {error.colno})") from None
+        raise ValueError(f"{error.msg} at column {error.colno}; {_EXPECTED}") from None
     except RecursionError:
         raise ValueError("it is nested too deep") from None
     if not isinstance(given, dict):
-        raise ValueError('expected one JSON object of the job\'s fields, such as {"user_id": 7}')
+        raise ValueError(_EXPECTED)
     _check_keys(given, [field.name for field in dataclasses.fields(kind)], "")  # type: ignore[arg-type]
     job = decode(kind, text)
     encode_job(job)

@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from ..worker import Worker
-from .process import OVERTIME
+from .process import OVERTIME, OVERTIME_WHEN_HURRIED
 
 log = logging.getLogger("queuety_async")
 
@@ -92,7 +92,8 @@ def supervise(count: int, *, drain: bool, shutdown_grace: float) -> int:
 
 
 def _stop(processes: list[subprocess.Popen[bytes]], signals: list[int], grace: float) -> int:
-    for number, wait in (signal.SIGTERM, grace + OVERTIME + 1), (signal.SIGINT, 2), (signal.SIGKILL, 5):
+    steps = (signal.SIGTERM, grace + OVERTIME + 1), (signal.SIGINT, OVERTIME_WHEN_HURRIED + 1), (signal.SIGKILL, 5)
+    for number, wait in steps:
         for process in processes:
             process.send_signal(number)
         deadline = time.monotonic() + wait

@@ -58,6 +58,15 @@ async def test_purging_the_pending_jobs_of_a_batch_ends_the_batch(app, admin):
     assert [job.name for job in (await admin.jobs()).jobs] == ["cli.Echo"]
 
 
+async def test_a_batch_is_read_in_pages_and_cancelled_whole(app, admin):
+    batch = await Batch([Echo(), Echo(), Echo()]).dispatch()
+    first = await admin.flow_jobs(batch.id, limit=2)
+    last = await admin.flow_jobs(batch.id, after=first.next, limit=2)
+    assert [job.id for job in first.jobs + last.jobs] == [ref.id for ref in batch.jobs] and last.next is None
+    assert await admin.cancel_flow(batch.id)
+    assert (await admin.flow(batch.id)).cancelled == 3
+
+
 async def test_throughput_has_every_step_and_ignores_purges(app, admin):
     await app.dispatch_many([Echo(), Echo(), Echo(), Flaky()])
     await app.worker().drain()

@@ -34,18 +34,18 @@ LEFT JOIN steps USING (at) ORDER BY at
 SELECT queuety.find_jobs($1, $2, $3, $4, $5, $6)
 
 -- name: admin_jobs
-SELECT j.* FROM unnest(queuety.find_jobs($1, $2, $3, $4, $5, $6)) wanted, LATERAL (
+SELECT j.* FROM unnest($1::bigint[]) WITH ORDINALITY ids(wanted, place), LATERAL (
     SELECT id, name, queue, status, priority, attempts, max_attempts,
-           coalesce((SELECT left(payload, $7) FROM queuety.live WHERE id = wanted),
-                    (SELECT left(payload, $7) FROM queuety.history WHERE id = wanted)) AS preview,
-           reason, left((errors -> -1 ->> 'type') || coalesce(': ' || nullif(errors -> -1 ->> 'message', ''), ''), $7)
+           coalesce((SELECT left(payload, $2) FROM queuety.live WHERE id = wanted),
+                    (SELECT left(payload, $2) FROM queuety.history WHERE id = wanted)) AS preview,
+           reason, left((errors -> -1 ->> 'type') || coalesce(': ' || nullif(errors -> -1 ->> 'message', ''), ''), $2)
            AS last_error, worker, created_at, run_at, started_at, finished_at
     FROM queuety.jobs WHERE id = wanted LIMIT 1) j
-ORDER BY id DESC
+ORDER BY place
 
 -- name: admin_count
 SELECT count(*) FROM queuety.jobs
-WHERE ($1::text IS NULL OR status = $1) AND ($2::text IS NULL OR queue = $2) AND ($3::text IS NULL OR name = $3)
+WHERE queuety.passes(status, queue, name, $1, $2, $3)
   AND ($4::float8 IS NULL OR coalesce(finished_at, created_at) < queuety.after(-$4))
 
 -- name: admin_gate_of
