@@ -13,7 +13,7 @@ from .app import Queuety
 from .checks import printable
 from .context import JobContext, current_job
 from .job import Job, Next
-from .worker.outcome import Outcome, message_of, format_error
+from .worker.outcome import Outcome, format_error, message_of
 
 try:
     from opentelemetry import context, propagate, trace

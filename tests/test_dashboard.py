@@ -16,7 +16,7 @@ from fastapi import FastAPI, HTTPException
 from fastapi.responses import RedirectResponse
 from playwright.async_api import async_playwright, expect
 
-from queuety_async import Job, Queuety, current_job
+from queuety_async import Batch, Chain, Job, Queuety, current_job
 from queuety_async.admin import Admin
 from queuety_async.dashboard import Dashboard
 from queuety_async.middleware import ConcurrencyLimited, RateLimited, ThrottlesExceptions
@@ -25,7 +25,7 @@ from .faults.rig import Server
 from .support import EXECUTABLE, counts, eventually, has_counts, held_until, reaches
 
 PREFIX = "/ops/job%20queue"
-PAGES = ["/", "/jobs", "/limits", "/workers"]
+PAGES = ["/", "/jobs", "/limits", "/workers", "/flows", "/schedules"]
 MARKUP = "\"'><img src=x onerror=alert(1)>{{7*7}}&amp;"
 
 
@@ -96,7 +96,8 @@ async def standalone(app, *arguments, **env):
 
 
 async def test_every_page_of_an_empty_queue_says_so(web):
-    for path, text in zip(PAGES, ["No queues yet", "No jobs", "No limit is in use", "No worker is"], strict=False):
+    texts = ["No queues yet", "No jobs", "No limit is in use", "No worker is", "No chains", "No schedules"]
+    for path, text in zip(PAGES, texts, strict=True):
         assert text in words(await web.get(path))
 
 
@@ -179,9 +180,47 @@ async def test_retry_all_keeps_to_the_filter_and_a_stale_button_says_so(app, web
     assert "Nothing was done" in words(await web.post(f"/jobs/{kept.id}/cancel"))
 
 
+async def test_a_blocked_chain_is_reached_from_its_job_and_cancelled(app, web):
+    chain = await Chain([Mail(), Mail(fails=True), Mail()], name=MARKUP).dispatch()
+    await app.worker().drain()
+    assert f"{MARKUP} chain {chain.id} blocked 1 / 3" in words(await web.get("/flows"))
+    job_page = await web.get(f"/jobs/{chain.jobs[2].id}")
+    assert f"Its chain blocked Name {MARKUP}" in words(job_page)
+    (link,) = (link for link in links(job_page) if "/flows/" in link)
+    assert re.findall(r"default (\w+)", words(await web.get(link))) == ["completed", "buried", "waiting"]
+    assert "were cancelled" in await press(web, link, "Cancel chain")
+    assert (await chain.info()).status == "cancelled"
+
+
+async def test_a_batch_shows_its_jobs_a_page_at_a_time_and_its_callback(app, web):
+    batch = await Batch([Mail()] * 60, then=Mail()).dispatch()
+    empty = await Batch([]).dispatch()
+    await app.worker().drain()
+    first = await web.get(f"/flows/{batch.id}")
+    second = await web.get(next(link for link in links(first) if "after=" in link))
+    assert re.findall(r"mail #(\d+)", words(first) + words(second)) == [str(ref.id) for ref in batch.jobs]
+    callback = (await batch.info()).callbacks["then"]
+    assert f"Callbacks: then #{callback}" in words(first)
+    assert "its then callback" in words(await web.get(f"/jobs/{callback}"))
+    assert "No jobs" in words(await web.get(f"/flows/{empty.id}"))
+
+
+async def test_a_schedule_shows_its_next_run_until_no_worker_declares_it(app, web):
+    async def shows(pattern):
+        return re.search(pattern, words(await web.get("/schedules")))
+
+    app.schedule(Mail(), cron="0 3 1 1 *", timezone="Europe/Helsinki")
+    async with app.worker():
+        await eventually(lambda: shows(r"0 3 1 1 \* Europe/Helsinki default in .*-01-01 01:00:00 UTC"))
+    await eventually(lambda: shows("stopped no running worker declares it"))
+
+
 async def test_markup_and_escapes_are_text_and_such_a_throttle_can_be_reset(app, web):
     text = f"{MARKUP}\x1b[31m\u202e\x00"
+    await Batch([], name=MARKUP).dispatch()
+    app.schedule(Mail(), cron="0 3 1 1 *", name=MARKUP)
     async with app.worker(queues=[MARKUP]):
+        await eventually(Admin(app).schedules)
         failed = await Mail(text, fails=True, under="throttle").dispatch(queue=MARKUP)
         await reaches(failed, "buried")
         waiter = await Mail(text, under="throttle").dispatch(queue=MARKUP)
@@ -211,6 +250,7 @@ async def test_markup_and_escapes_are_text_and_such_a_throttle_can_be_reset(app,
         ("GET /jobs?name=%00", 400, "control characters"),
         ("GET /jobs?before=-1", 400, "must be a whole number"),
         ("GET /?queue=typo", 404, "no queue 'typo'"),
+        ("GET /flows/7", 404, "no chain or batch 7"),
         ("GET /static/missing.css", 404, "Not Found"),
         ("GET /jobs/7/retry", 405, "Not Allowed"),
         ("POST /jobs/7/retry", 404, "There is no job 7"),

@@ -26,6 +26,11 @@ async def retry_buried(admin: Admin, request: Request) -> Response:
     return _go(request, "/jobs", "retried-all", count=count, queue=queue, name=name)
 
 
+async def cancel_flow(admin: Admin, request: Request) -> Response:
+    id = request.path_params["id"]
+    return _go(request, f"/flows/{id}", "cancelled-flow" if await admin.cancel_flow(id) else "not-cancelled")
+
+
 async def pause(admin: Admin, request: Request) -> Response:
     await admin.pause(text(request, "queue") or "")
     return _go(request, "/", "paused", queue=text(request, "within"))
@@ -45,6 +50,7 @@ ROUTES = {
     "/jobs/{id:int}/retry": retry,
     "/jobs/{id:int}/cancel": cancel,
     "/jobs/retry-buried": retry_buried,
+    "/flows/{id:int}/cancel": cancel_flow,
     "/queues/pause": pause,
     "/queues/resume": resume,
     "/limits/reset": reset_throttle,

@@ -65,7 +65,33 @@ async def limits(admin: Admin, request: Request) -> Response:
     return render(request, "limits", page=page, search=search, offset=offset, size=PAGE)
 
 
-ROUTES = {"/": overview, "/jobs": jobs, "/jobs/{id:int}": job, "/workers": workers, "/limits": limits}
+async def flows(admin: Admin, request: Request) -> Response:
+    before = number(request, "before")
+    found = await admin.flows(before=before, limit=PAGE + 1)
+    older = found[PAGE - 1].id if len(found) > PAGE else None
+    return render(request, "flows", flows=found[:PAGE], before=before, older=older)
+
+
+async def flow(admin: Admin, request: Request) -> Response:
+    id, after = request.path_params["id"], number(request, "after") or 0
+    info, page = await admin.flow(id), await admin.flow_jobs(id, after=after, limit=PAGE)
+    return render(request, "flow", flow=info, page=page, after=after)
+
+
+async def schedules(admin: Admin, request: Request) -> Response:
+    return render(request, "schedules", schedules=await admin.schedules())
+
+
+ROUTES = {
+    "/": overview,
+    "/jobs": jobs,
+    "/jobs/{id:int}": job,
+    "/workers": workers,
+    "/limits": limits,
+    "/flows": flows,
+    "/flows/{id:int}": flow,
+    "/schedules": schedules,
+}
 
 
 def text(request: Request, name: str) -> str | None:

@@ -60,7 +60,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             status, message = 400, str(error)
         case _:
             status, message = 503, str(error)
-    response = render(request, "problem", status=status, message=message)
+    may_pass = status == 503 and request.method == "GET"
+    response = render(request, "problem", status=status, message=message, may_pass=may_pass)
     response.status_code = status
     response.headers.update(getattr(error, "headers", None) or {})
     return response

@@ -64,6 +64,7 @@ async function refresh() {
 }
 
 addEventListener("DOMContentLoaded", () => {
+  if (document.querySelector("[data-final]")) return;
   report(...(document.getElementById("problem") ? ["off", "Out of date"] : ["on", "Live"]));
   setTimeout(refresh, 2000);
 });
