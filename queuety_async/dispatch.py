@@ -33,7 +33,7 @@ Row = tuple[Any, ...]
 Stored = tuple[int, bool]  # the job's id, and whether this dispatch created it
 _Item = tuple[Row, asyncio.Future[Stored | None]]
 
-PAYLOAD, KEY = 6, 8
+AT, PAYLOAD, KEY = 5, 6, 8
 CHUNK_ROWS = 5000
 CHUNK_BYTES = 2_000_000
 RECONNECT_FOR = 2.0
@@ -178,7 +178,11 @@ class Dispatcher:
         return stored
 
     async def _insert_chunk(self, connection: Any, query: str, rows: Sequence[Row]) -> list[Stored]:
-        columns = map(list, zip(*rows, strict=True))
+        columns = list(map(list, zip(*rows, strict=True)))
+        if query == "enqueue" and len(rows) > 1:
+            for n, column in enumerate(columns):
+                if n != PAYLOAD and column.count(column[0] if n < AT else None) == len(rows):
+                    del column[1:]
         ids, created = await callers.fetch_row(connection, self._db.sql[query], *columns)
         return list(zip(ids, created or [True] * len(ids), strict=True))
 

@@ -1,24 +1,18 @@
-import os
 import uuid
+from urllib.parse import urlsplit
 
 import asyncpg
 import pytest
 
 from queuety_async import Queuety
-from queuety_async.postgres.embedded import lease
 
 from .support import Journal, Workers
 
 
 @pytest.fixture(scope="session")
-def dsn(tmp_path_factory):
+def dsn(queuety_dsn):
     """QUEUETY_TEST_DSN points the suite at any server. Otherwise each test process has an embedded one."""
-    if chosen := os.environ.get("QUEUETY_TEST_DSN"):
-        yield chosen
-        return
-    server = lease(str(tmp_path_factory.mktemp("postgres")))
-    yield server.dsn
-    server.close()
+    return queuety_dsn
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +27,16 @@ async def schema(dsn):
     yield name
     connection = await asyncpg.connect(dsn)
     await connection.execute(f"DROP SCHEMA IF EXISTS {name} CASCADE")
+    await connection.close()
+
+
+@pytest.fixture
+async def empty_database(dsn):
+    name = f"test_{uuid.uuid4().hex[:12]}"
+    connection = await asyncpg.connect(dsn)
+    await connection.execute(f"CREATE DATABASE {name}")
+    yield urlsplit(dsn)._replace(path=f"/{name}").geturl()
+    await connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
     await connection.close()
 
 

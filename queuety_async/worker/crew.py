@@ -65,7 +65,9 @@ class Crew:
 
     def start(self) -> None:
         # In a task of its own, so that the host may enter and leave the worker from different tasks.
-        self._task = asyncio.create_task(self._run_routines(), name="queuety-worker")
+        self._task = task = asyncio.create_task(self._run_routines(), name="queuety-worker")
+        # asyncio.run() ends by cancelling every task, which is no fault of the jobs.
+        self.executor.is_abandoned = lambda: task.cancelling() > 0 or task.cancelled()
         self._task.add_done_callback(self._on_routines_ended)
 
     def _on_routines_ended(self, task: asyncio.Task[None]) -> None:

@@ -45,6 +45,7 @@ class Executor:
         self.locks = AdvisoryLocks(session, app.schema)
         self.running: dict[Run, asyncio.Task[None]] = {}
         self.on_free_slot: Callable[[], None] = lambda: None
+        self.is_abandoned: Callable[[], bool] = lambda: False
         self._link = link
         self._loop = asyncio.get_running_loop()
         self._overrunning: set[Run] = set()
@@ -82,6 +83,8 @@ class Executor:
             run.stopped_by = pipeline.stopped_by
         if run.interruptions:
             error = _true_cause(run.interruptions[0], error)
+        elif isinstance(error, asyncio.CancelledError) and self.is_abandoned():
+            error = Return("its worker shut down")
         outcome = decide(run, error)
         for slot in run.slots + run.locks:
             slot.release()

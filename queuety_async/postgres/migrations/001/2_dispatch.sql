@@ -17,6 +17,7 @@ LANGUAGE sql AS $$
                 THEN set_config('synchronous_commit', 'on', true) END
 $$;
 
+-- Each of the first five arrays may have one element for all the jobs. Times and traces may be left short.
 CREATE FUNCTION queuety.enqueue(
     names text[], queues text[], priorities int[], attempt_limits int[], delays float8[], times float8[],
     payloads text[], traces text[], OUT ids bigint[]
@@ -26,7 +27,9 @@ DECLARE
 BEGIN
     WITH added AS (
         INSERT INTO queuety.live (name, queue, priority, max_attempts, run_at, payload, trace)
-        SELECT j.name, j.queue, j.priority, j.max_attempts, queuety.start_time(j.delay, j.at), j.payload, j.trace
+        SELECT coalesce(j.name, names[1]), coalesce(j.queue, queues[1]), coalesce(j.priority, priorities[1]),
+               coalesce(j.max_attempts, attempt_limits[1]), queuety.start_time(coalesce(j.delay, delays[1]), j.at),
+               j.payload, j.trace
         FROM (SELECT unnest(names), unnest(queues), unnest(priorities), unnest(attempt_limits),
                      unnest(delays), unnest(times), unnest(payloads), unnest(traces))
              j(name, queue, priority, max_attempts, delay, at, payload, trace)
