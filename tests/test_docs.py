@@ -10,10 +10,7 @@ import re
 import subprocess
 import sys
 import textwrap
-import uuid
-from urllib.parse import urlsplit
 
-import asyncpg
 import pytest
 
 from .support import EXECUTABLE, ROOT
@@ -25,16 +22,6 @@ def blocks(language):
         for match in re.finditer(rf"^( *)```{language}\n(.*?)^\1```$", text, re.MULTILINE | re.DOTALL):
             line = text.count("\n", 0, match.start()) + 1
             yield pytest.param(textwrap.dedent(match[2]), id=f"{page.name}:{line}")
-
-
-@pytest.fixture
-async def empty_database(dsn):
-    name = f"docs_{uuid.uuid4().hex[:12]}"
-    connection = await asyncpg.connect(dsn)
-    await connection.execute(f"CREATE DATABASE {name}")
-    yield urlsplit(dsn)._replace(path=f"/{name}").geturl()
-    await connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
-    await connection.close()
 
 
 @pytest.mark.parametrize("code", list(blocks("python")))
