@@ -7,8 +7,8 @@ import logging
 import os
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 
 import anyio
 
@@ -48,15 +48,16 @@ def instrument(
     queues, or kinds of middleware, the rest share the label "(other)". Raises `ConfigurationError` if the
     registry has these metrics already; so does a worker that cannot listen.
     """
-    server = None if port is None else _Server(host, whole_number("port", port, 1, 65535), registry)
+    if port is not None:
+        whole_number("port", port, 1, 65535)
     queues = _Labels(whole_number("max_labels", max_labels))
     try:
         registry.register(_Depths(app, queues))
     except ValueError:
         raise ConfigurationError("this registry has an app's metrics already: give each app its own") from None
     app.observers.append(_Runs(registry, queues, _Labels(max_labels)))
-    if server:
-        app.worker_hooks.append(server.serving)
+    if port is not None:
+        app.worker_lifespan(partial(_serve, host, port, registry))
 
 
 class _Labels:
@@ -161,35 +162,20 @@ class _Depths(Collector):
         return [jobs, due, age, paused]
 
 
-class _Server:
-    """One listener, from the start of the process's first worker to the end of its last."""
-
-    def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
-        self._host = host
-        self._port = port
-        self._registry = registry
-        self._workers = 0
-
-    @asynccontextmanager
-    async def serving(self, app: Queuety) -> AsyncIterator[None]:
-        if self._workers == 0:
-            port = self._port + _process_index()
-            try:
-                self._listener, _ = start_http_server(port, self._host, self._registry)
-            except (OSError, OverflowError) as error:
-                raise ConfigurationError(
-                    f"cannot serve metrics on {self._host}:{port}: {error}; give each worker its own port"
-                ) from None
-            log.info("metrics are at http://%s:%d/metrics", self._host, port)
-        self._workers += 1
+async def _serve(host: str, first_port: int, registry: CollectorRegistry, app: Queuety) -> AsyncIterator[None]:
+    port = first_port + _process_index()
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except (OSError, OverflowError) as error:
+        raise ConfigurationError(
+            f"cannot serve metrics on {host}:{port}: {error}; give each worker its own port"
+        ) from None
+    log.info("metrics are at http://%s:%d/metrics", host, port)
+    with server:
         try:
             yield
         finally:
-            self._workers -= 1
-            if self._workers == 0:
-                listener = self._listener
-                await anyio.to_thread.run_sync(listener.shutdown)
-                listener.server_close()
+            await anyio.to_thread.run_sync(server.shutdown)
 
 
 def _process_index() -> int:

@@ -22,7 +22,7 @@ from queuety_async.dashboard import Dashboard
 from queuety_async.middleware import ConcurrencyLimited, RateLimited, ThrottlesExceptions
 
 from .faults.rig import Server
-from .support import EXECUTABLE, counts, eventually, has_counts, held_until, reaches
+from .support import EXECUTABLE, counts, eventually, has_counts, held_until, reaches, sql
 
 PREFIX = "/ops/job%20queue"
 PAGES = ["/", "/jobs", "/limits", "/workers", "/flows", "/schedules"]
@@ -212,7 +212,8 @@ async def test_a_schedule_shows_its_next_run_until_no_worker_declares_it(app, we
     app.schedule(Mail(), cron="0 3 1 1 *", timezone="Europe/Helsinki")
     async with app.worker():
         await eventually(lambda: shows(r"0 3 1 1 \* Europe/Helsinki default in .*-01-01 01:00:00 UTC"))
-    await eventually(lambda: shows("stopped no running worker declares it"))
+    await sql(app, "UPDATE queuety.schedules SET seen_at = seen_at - interval '1 hour'")
+    assert await shows("stopped no running worker declares it")
 
 
 async def test_markup_and_escapes_are_text_and_such_a_throttle_can_be_reset(app, web):
