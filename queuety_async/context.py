@@ -23,6 +23,8 @@ class JobContext(Protocol):
     attempt: int
     """Counts from 1. Waiting, deferring and losing a worker do not raise it."""
     max_attempts: int
+    losses: int
+    """How many runs in a row have ended with the death of their worker."""
     name: str
     queue: str
     started: bool

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import Defer, Skip, is_failure
 from ..job import Job, Middleware, Next
+
+Handle = TypeVar("Handle", bound=Callable[..., Awaitable[Any]])
+
+
+def transparent(handle: Handle) -> Handle:
+    """Mark a `handle` that never swallows a deferral or a skip, which spares the pipeline watching it."""
+    handle.__dict__["transparent"] = True
+    return handle
 
 
 def entry_of(layer: Any) -> Callable[[Job, Next], Awaitable[object]]:
@@ -54,14 +62,18 @@ class Pipeline:
         layer = self._layers[self._depth]
         return getattr(layer, "__name__", type(layer).__name__)
 
-    async def _enter(self, depth: int, job: Job) -> Any:
-        self._swallowed = None
+    def _enter(self, depth: int, job: Job) -> Awaitable[Any]:
         if depth > self._depth:
             self._depth = depth
+        if depth == len(self._layers):
+            return self._handler(job)
+        entry = entry_of(self._layers[depth])
+        return entry(job, partial(self._enter if hasattr(entry, "transparent") else self._watch, depth + 1))
+
+    async def _watch(self, depth: int, job: Job) -> Any:
+        self._swallowed = None
         try:
-            if depth == len(self._layers):
-                return await self._handler(job)
-            return await entry_of(self._layers[depth])(job, partial(self._enter, depth + 1))
+            return await self._enter(depth, job)
         except (Defer, Skip) as signal:
             if not is_failure(signal):
                 self._swallowed = signal

@@ -7,6 +7,7 @@ from ..context import current_job
 from ..errors import Skip
 from ..gates import Gate, Wait
 from ..job import Job, Next
+from .pipeline import transparent
 
 _RETRY_AFTER = 0.25
 
@@ -24,9 +25,11 @@ class UniqueJob:
     def gate(self, job: Job) -> Gate:
         return Gate("UniqueJob", self.key or job.__job__.name, limit=1)
 
+    @transparent
     async def handle(self, job: Job, next: Next) -> Any:
         run, gate = current_job(), self.gate(job)
-        if not self.wait:
+        # The lock that a rescued job finds held may be its own, on a session that could not be ended.
+        if not self.wait and not run.losses:
             lock = await run.try_lock(gate)
             if not lock:
                 raise Skip(f"locked by another job: {gate}")

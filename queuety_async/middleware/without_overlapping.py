@@ -8,6 +8,7 @@ from ..context import current_job
 from ..errors import Defer, LockExpired, Skip
 from ..gates import Gate, Wait
 from ..job import Job, Next
+from .pipeline import transparent
 
 
 class WithoutOverlapping:
@@ -25,12 +26,14 @@ class WithoutOverlapping:
     def gate(self, job: Job) -> Gate:
         return Gate("WithoutOverlapping", self.key or job.__job__.name, limit=1, expires=self.release_after)
 
+    @transparent
     async def handle(self, job: Job, next: Next) -> Any:
         run = current_job()
         slot = await run.take(self.gate(job))
         if not slot:
-            # A job is only ever skipped for a holder that is known to be alive.
-            raise (Skip(f"locked by another job: {slot.gate}") if slot.taken and not self.wait else Wait(slot.gate))
+            # A job is only ever skipped for a holder that is known to be alive, and a rescued one never.
+            skip = slot.taken and not self.wait and not run.losses
+            raise (Skip(f"locked by another job: {slot.gate}") if skip else Wait(slot.gate))
         with slot:
             # The lock's time has run since it was granted, which is long ago if the worker was frozen.
             held_for = monotonic() - slot.asked_at

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import asyncpg
 
@@ -84,6 +86,7 @@ class Link:
         self._turn = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
         self._overdue = False
+        _links.add(self)
 
     @property
     def is_connected(self) -> bool:
@@ -117,6 +120,13 @@ class Link:
             self._connection.terminate()
             self._connection = None
 
+    def disown(self) -> None:
+        """In a forked child, whose copy of the socket would keep a killed parent's session and locks alive."""
+        if self._connection is not None and not self._connection.is_closed():
+            with open(os.devnull, "r+b") as nothing:
+                transport = self._connection._transport  # type: ignore[attr-defined]
+                os.dup2(nothing.fileno(), transport.get_extra_info("socket").fileno(), inheritable=False)
+
     async def _connect(self) -> asyncpg.Connection:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
@@ -144,3 +154,15 @@ class Link:
         return DatabaseError(
             f"lost the connection to PostgreSQL at {self._address.place}: {cause}", may_have_committed=True
         )
+
+
+_links: WeakSet[Link] = WeakSet()
+
+
+def _disown_all() -> None:
+    for link in _links:
+        link.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from queuety_async import Job
+from queuety_async import Job, current_job
 
 from ..support import eventually, has_counts, held_until, note, reaches, sql
 from .jobs import CLEAN, Task, claims_held_up, ended, heartbeats, session_pid
@@ -34,6 +34,48 @@ class Killer(Job):
 
     async def failed(self, error):
         note("failed", type=type(error).__name__)
+
+
+class Forks(Task):
+    async def handle(self):
+        if not current_job().losses:
+            if (child := os.fork()) == 0:
+                time.sleep(100)
+                os._exit(0)
+            note("forked", child=child)
+        return await super().handle()
+
+
+async def test_a_child_that_outlives_its_killed_worker_does_not_keep_the_session_alive(app, workers, journal):
+    victim = await workers.start()
+    ref = await Forks(until="go", lock="unique").dispatch()
+    (forked,) = await journal.wait("forked")
+    try:
+        victim.kill()
+        await victim.exited()
+
+        async def session_is_gone():
+            return await session_pid(app, victim) is None
+
+        await eventually(session_is_gone)
+        journal.release()
+        await workers.start()
+        assert await ended(ref) == CLEAN
+    finally:
+        os.kill(forked["child"], signal.SIGKILL)
+
+
+@pytest.mark.parametrize("lock", ["row", "unique"])
+async def test_a_rescued_job_that_finds_its_lock_held_waits_for_it(app, journal, lock):
+    async with app.worker(["other"]):
+        await Task(until="go", lock=lock).dispatch(queue="other")
+        await journal.wait("start")
+        rescued = await Task(lock=lock).dispatch()
+        await sql(app, "UPDATE queuety.live SET losses = 1 WHERE id = $1", rescued.id)
+        async with app.worker():
+            await reaches(rescued, "waiting")
+            journal.release()
+            assert await ended(rescued) == CLEAN
 
 
 async def test_a_killed_workers_jobs_run_again_and_are_not_skipped_for_its_locks(workers, journal):
