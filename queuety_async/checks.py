@@ -16,12 +16,10 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 def seconds_of(name: str, value: Duration, *, allow_zero: bool = False) -> float:
     """Return a duration in seconds, or raise an error that names the argument."""
-    if type(value) is int or type(value) is float:
+    if type(value) is int or isinstance(value, float):
         seconds: float = value
     elif isinstance(value, timedelta):
         seconds = value.total_seconds()
-    elif isinstance(value, float):
-        seconds = value
     else:
         raise TypeError(f"{name} must be a number of seconds or a timedelta, not {value!r}")
     if 0 < seconds <= MAX_SECONDS or (allow_zero and seconds == 0):

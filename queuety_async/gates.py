@@ -9,10 +9,13 @@ from hashlib import blake2b
 from .checks import Duration, key_of, printable, seconds_of, whole_number
 from .errors import Defer
 
+_HASHER = blake2b(digest_size=8)
 
-@lru_cache(1024)
+
 def hash64(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest(), signed=True)
+    hasher = _HASHER.copy()
+    hasher.update(text.encode("utf-8", "surrogatepass"))
+    return int.from_bytes(hasher.digest(), signed=True)
 
 
 class Gate:
@@ -44,7 +47,7 @@ class Gate:
         self.window = None if window is None else seconds_of("window", window)
         self.decay = None if decay is None else seconds_of("decay", decay)
         self.expires = None if expires is None else seconds_of("expires", expires)
-        if (window or decay or expires) and (limit is None or [window, decay, expires].count(None) < 2):
+        if (window or decay or expires) and (limit is None or (window and decay) or (expires and (window or decay))):
             raise ValueError("window, decay and expires each need a limit, and exclude one another")
         self.id = hash64(f"{kind}\0{self.window}\0{key}")
 
@@ -61,6 +64,10 @@ class Gate:
         else:
             rule = f": {self.limit} at a time" if self.limit else ""
         return printable(f"{self.kind} '{self.key}'{rule}", 300)
+
+
+# Most jobs of a class ask at the same few limits, so these are not checked and hashed again for each.
+shared_gate = lru_cache(1024)(Gate)
 
 
 class Slot:

@@ -5,6 +5,7 @@ from typing import Any
 from ..checks import exception_types
 from ..errors import Bury, is_failure
 from ..job import Job, Next
+from .pipeline import transparent
 
 
 class BuryOn:
@@ -13,6 +14,7 @@ class BuryOn:
     def __init__(self, *types: type[BaseException]) -> None:
         self.types = exception_types("BuryOn's arguments", types)
 
+    @transparent
     async def handle(self, job: Job, next: Next) -> Any:
         try:
             return await next(job)

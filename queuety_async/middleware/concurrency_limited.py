@@ -4,8 +4,9 @@ from typing import Any
 
 from ..checks import key_of, whole_number
 from ..context import current_job
-from ..gates import Gate, Wait
+from ..gates import Gate, Wait, shared_gate
 from ..job import Job, Next
+from .pipeline import transparent
 
 
 class ConcurrencyLimited:
@@ -19,8 +20,9 @@ class ConcurrencyLimited:
         self.key = None if key is None else key_of("key", key)
 
     def gate(self, job: Job) -> Gate:
-        return Gate("ConcurrencyLimited", self.key or job.__job__.name, limit=self.max)
+        return shared_gate("ConcurrencyLimited", self.key or job.__job__.name, limit=self.max)
 
+    @transparent
     async def handle(self, job: Job, next: Next) -> Any:
         slot = await current_job().take(self.gate(job))
         if not slot:

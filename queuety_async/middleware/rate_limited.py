@@ -5,8 +5,9 @@ from typing import Any
 
 from ..checks import Duration, key_of, seconds_of, whole_number
 from ..context import current_job
-from ..gates import Gate, Wait
+from ..gates import Gate, Wait, shared_gate
 from ..job import Job, Next
+from .pipeline import transparent
 
 
 class RateLimitExceeded(Wait):
@@ -26,8 +27,9 @@ class RateLimited:
         self.spend_attempt = spend_attempt
 
     def gate(self, job: Job) -> Gate:
-        return Gate("RateLimited", self.key or job.__job__.name, limit=self.max, window=self.window)
+        return shared_gate("RateLimited", self.key or job.__job__.name, limit=self.max, window=self.window)
 
+    @transparent
     async def handle(self, job: Job, next: Next) -> Any:
         run = current_job()
         slot = await run.take(self.gate(job))

@@ -7,8 +7,9 @@ from typing import Any
 from ..checks import exception_types, key_of, seconds_of, whole_number
 from ..context import current_job
 from ..errors import Bury, is_failure
-from ..gates import Gate, Wait
+from ..gates import Gate, Wait, shared_gate
 from ..job import Job, Next
+from .pipeline import transparent
 
 
 class Throttled(Wait, RuntimeError):
@@ -38,8 +39,11 @@ class ThrottlesExceptions:
         self.spend_attempt = spend_attempt
 
     def gate(self, job: Job) -> Gate:
-        return Gate("ThrottlesExceptions", self.key or job.__job__.name, limit=self.max_attempts, decay=self.decay)
+        return shared_gate(
+            "ThrottlesExceptions", self.key or job.__job__.name, limit=self.max_attempts, decay=self.decay
+        )
 
+    @transparent
     async def handle(self, job: Job, next: Next) -> Any:
         run = current_job()
         slot = await run.take(self.gate(job))

@@ -6,6 +6,7 @@ from ..checks import Duration, seconds_of
 from ..context import current_job
 from ..errors import JobTimeout
 from ..job import Job, Next
+from .pipeline import transparent
 
 
 class Timeout:
@@ -17,6 +18,7 @@ class Timeout:
     def __init__(self, seconds: Duration) -> None:
         self.seconds = seconds_of("seconds", seconds)
 
+    @transparent
     async def handle(self, job: Job, next: Next) -> Any:
         async with current_job().time_limit(self.seconds, self._error, extend=True):
             return await next(job)

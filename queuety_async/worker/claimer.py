@@ -17,9 +17,9 @@ from .session import Session
 
 log = logging.getLogger("queuety_async")
 
-MAX_CLAIM = 200
+MAX_CLAIM = 250
 # Claiming faster than limits and locks are answered would only lengthen the line for them.
-MAX_ASKING = 200
+MAX_ASKING = 250
 MAX_UNRECORDED = 2000
 SUSPECT_LOSSES = 2
 STRAYS_EVERY = 30

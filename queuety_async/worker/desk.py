@@ -75,6 +75,8 @@ class Desk:
         if run.woken_by == gate.id:
             # The strictest of its layers on this gate decides, or a laxer one would wake more than fit.
             gate = min([gate, *(g for g in run.gates() if g.id == gate.id)], key=lambda g: g.limit or 0)
+        if len(run.slots) > 16:  # A handler may take and release any number in turn.
+            run.slots = tuple(filter(None, run.slots))
         for slot in run.slots:
             if slot.gate.id == gate.id and slot:
                 if (slot.gate.limit or 0) <= (gate.limit or 0):

@@ -85,7 +85,7 @@ class AdvisoryLocks:
             else:
                 wanted[gate.id] = ask
                 # The server may grant it to a run that never hears so, whose outcome must wait all the same.
-                run.locks += (Slot(gate),)
+                run.locks = (*filter(None, run.locks), Slot(gate))
         if wanted or unlocks:
             await self._swap(unlocks, wanted)
         if not self._session.is_connected:
