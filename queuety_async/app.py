@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar, Unpack
 import anyio
 
 from . import hosting
-from .checks import Duration, seconds_of, whole_number
+from .checks import MAX_ID, Duration, seconds_of, whole_number
 from .context import chosen_app, open_apps
 from .dispatch import NO_OPTIONS, Dispatcher, Options
 from .endings import Endings
@@ -186,7 +186,7 @@ class Queuety:
 
     def job(self, id: int) -> JobRef[Any]:
         """The ref of the job with this id."""
-        return JobRef(self, whole_number("a job's id", id, 0, 2**63 - 1))
+        return JobRef(self, whole_number("a job's id", id, 0, MAX_ID))
 
     async def stats(self) -> dict[str, dict[str, int]]:
         """How many jobs there are, as `{queue: {status: count}}`. Each queue has every status, if only 0."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from datetime import timedelta
 
 Duration = float | timedelta
@@ -10,6 +11,7 @@ Duration = float | timedelta
 MAX_SECONDS = 100 * 365 * 86_400
 MAX_COUNT = 1_000_000_000
 MAX_NAME = 255
+MAX_ID = 2**63 - 1
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -33,7 +35,7 @@ def whole_number(name: str, value: int, low: int = 1, high: int = MAX_COUNT) -> 
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not low <= value <= high:
         raise ValueError(f"{name} must be from {low:,} to {high:,}, not {value!r}")
-    return value
+    return int(value)
 
 
 def priority_of(value: int) -> int:
@@ -58,6 +60,13 @@ def name_of(name: str, value: str) -> str:
     return value
 
 
+def known_options(taker: str, given: Mapping[str, object], options: type) -> None:
+    """Check keywords against the `TypedDict` that declares them."""
+    known = options.__annotations__
+    if unknown := given.keys() - known.keys():
+        raise TypeError(f"{taker} has no option {', '.join(unknown)}: the options are {', '.join(known)}")
+
+
 def exception_types(
     name: str, value: type[BaseException] | tuple[type[BaseException], ...]
 ) -> tuple[type[BaseException], ...]:
@@ -69,6 +78,8 @@ def exception_types(
 
 def printable(text: str, limit: int = 1000, *, keep: str = "") -> str:
     """Make text safe for PostgreSQL, logs and terminals: cut its middle to fit, and escape all but `keep`."""
+    if type(text) is not str:
+        text = str.__str__(text)  # A subclass, such as Markup, would not encode as JSON.
     if len(text) > limit:
         text = f"{text[: limit // 2]} … {text[-limit // 2 :]}"
     if text.isprintable():

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import asyncpg
 
-from .checks import MAX_SECONDS, key_of, name_of, priority_of, seconds_of, whole_number
+from .checks import MAX_SECONDS, key_of, known_options, name_of, priority_of, seconds_of, whole_number
 from .errors import DatabaseError, DispatchError
 from .job import DispatchOptions, Job, JobOptions
 from .middleware.pipeline import entry_of, layers_of
@@ -31,7 +31,7 @@ T = TypeVar("T")
 # For enqueue_unique() the key and the longest wait follow.
 Row = tuple[Any, ...]
 Stored = tuple[int, bool]  # the job's id, and whether this dispatch created it
-_Item = tuple[Row, asyncio.Future[Stored | None]]
+_Item = tuple[Row, asyncio.Future[Stored | None], float]  # and when it was added
 
 AT, PAYLOAD, KEY = 5, 6, 8
 CHUNK_ROWS = 5000
@@ -44,9 +44,7 @@ class Options:
     """The keywords of a dispatch, checked once for any number of jobs."""
 
     def __init__(self, given: DispatchOptions) -> None:
-        if unknown := given.keys() - DispatchOptions.__optional_keys__:
-            known = ", ".join(DispatchOptions.__annotations__)
-            raise TypeError(f"dispatch has no option {', '.join(unknown)}: the options are {known}")
+        known_options("dispatch", given, DispatchOptions)
         queue, priority, attempts = given.get("queue"), given.get("priority"), given.get("max_attempts")
         delay, at, debounce, max_wait = (
             given.get("delay"),
@@ -162,22 +160,24 @@ class Dispatcher:
         """All or nothing."""
         query = "enqueue_unique" if options.unique else "enqueue"
         if options.connection is not None:
-            return await self.insert(options.connection, query, rows)
+            # One statement, however large, since the caller's connection may be in autocommit.
+            return await self._insert(options.connection, query, rows)
         return await self.send(query, rows)
 
     async def send(self, query: str, rows: Sequence[Row]) -> list[Stored]:
-        chunks = list(_chunks(rows))
-        if len(chunks) == 1:
-            return await self.commit(lambda connection: self._insert_chunk(connection, query, rows))
-        return await self.transaction(lambda connection: self.insert(connection, query, rows), len(chunks))
+        if len(rows) == 1 or len(chunks := list(_chunks(rows))) == 1:
+            return await self.commit(lambda connection: self._insert(connection, query, rows))
 
-    async def insert(self, connection: Any, query: str, rows: Sequence[Row]) -> list[Stored]:
-        stored: list[Stored] = []
-        for chunk in _chunks(rows):
-            stored += await self._insert_chunk(connection, query, chunk)
-        return stored
+        async def all_or_nothing(connection: asyncpg.Connection) -> list[Stored]:
+            # Not connection.transaction(), whose ROLLBACK could hang; the link drops the connection instead.
+            await connection.execute("BEGIN")
+            stored = [one for chunk in chunks for one in await self._insert(connection, query, chunk)]
+            await connection.execute("COMMIT")
+            return stored
 
-    async def _insert_chunk(self, connection: Any, query: str, rows: Sequence[Row]) -> list[Stored]:
+        return await self.commit(all_or_nothing, QUERY_TIMEOUT + 2 * len(chunks))
+
+    async def _insert(self, connection: Any, query: str, rows: Sequence[Row]) -> list[Stored]:
         columns = list(map(list, zip(*rows, strict=True)))
         if query == "enqueue" and len(rows) > 1:
             for n, column in enumerate(columns):
@@ -185,16 +185,6 @@ class Dispatcher:
                     del column[1:]
         ids, created = await callers.fetch_row(connection, self._db.sql[query], *columns)
         return list(zip(ids, created or [True] * len(ids), strict=True))
-
-    async def transaction(self, work: Callable[[asyncpg.Connection], Awaitable[T]], statements: int) -> T:
-        async def all_or_nothing(connection: asyncpg.Connection) -> T:
-            # Not connection.transaction(), whose ROLLBACK could hang; the link drops the connection instead.
-            await connection.execute("BEGIN")
-            result = await work(connection)
-            await connection.execute("COMMIT")
-            return result
-
-        return await self.commit(all_or_nothing, QUERY_TIMEOUT + 2 * statements)
 
     async def commit(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
         """Tries again only while it is certain that nothing was stored. Raises `DispatchError`."""
@@ -221,14 +211,11 @@ class _Batcher:
         self._query = query
         self._new_future = asyncio.get_running_loop().create_future
         self._gathered: deque[_Item] = deque()
-        self._gathering_since = 0.0
         self.pump = Pump(self._flush)
 
     def add(self, row: Row) -> asyncio.Future[Stored | None]:
         future = self._new_future()
-        if not self._gathered:
-            self._gathering_since = monotonic()
-        self._gathered.append((row, future))
+        self._gathered.append((row, future, monotonic()))
         self.pump.kick()
         return future
 
@@ -236,7 +223,7 @@ class _Batcher:
         batch: list[_Item] = []
         size = 0
         while self._gathered and len(batch) < CHUNK_ROWS and size < CHUNK_BYTES:
-            row, future = item = self._gathered.popleft()
+            row, future, _ = item = self._gathered.popleft()
             if not future.cancelled():
                 batch.append(item)
                 size += len(row[PAYLOAD])
@@ -247,9 +234,9 @@ class _Batcher:
         results: Sequence[Stored | None] = [None] * len(batch)
         try:
             # A send is over in 26 s at worst, so only a batch that has waited needs a timer to keep to DEADLINE.
-            waited = monotonic() - self._gathering_since
+            waited = monotonic() - batch[0][2]
             async with asyncio.timeout(max(DEADLINE - 1 - waited, 0.5) if waited > 3 else None):
-                results = await self._dispatcher.send(self._query, [row for row, _ in batch])
+                results = await self._dispatcher.send(self._query, [row for row, _, _ in batch])
         except TimeoutError:
             self._fail(batch, DatabaseError(f"PostgreSQL did not answer within {DEADLINE} s"), True)
         except DispatchError as error:
@@ -258,14 +245,14 @@ class _Batcher:
         except BaseException as error:
             self._fail(batch, error, True)
             raise
-        for (_, future), result in zip(batch, results, strict=True):
+        for (_, future, _), result in zip(batch, results, strict=True):
             if not future.done():
                 future.set_result(result)
 
     def _fail(self, batch: list[_Item], cause: BaseException | None, may_have_committed: bool) -> None:
         """The rows behind the batch fail with it, or each batch of them would wait out a deadline in turn."""
         for items, unsure in (batch, may_have_committed), (self._gathered, False):
-            for _, future in items:
+            for _, future, _ in items:
                 if not future.done():
                     future.set_exception(_dispatch_error(cause, unsure))
         self._gathered.clear()

@@ -57,13 +57,16 @@ class Gate:
         return self.limit is not None and self.window is None and self.decay is None
 
     def __str__(self) -> str:
-        if self.window:
-            rule = f": {self.limit} per {self.window:g} s"
-        elif self.decay:
-            rule = f": {self.limit} exceptions, then {self.decay:g} s of rest"
-        else:
-            rule = f": {self.limit} at a time" if self.limit else ""
+        rule = f": {rule_in_words(self.limit, self.window, self.decay)}" if self.limit else ""
         return printable(f"{self.kind} '{self.key}'{rule}", 300)
+
+
+def rule_in_words(limit: int | None, window: float | None, decay: float | None) -> str:
+    if window:
+        return f"{limit:,} per {window:g} s"
+    if decay:
+        return f"{limit:,} exceptions, then {decay:g} s of rest"
+    return f"{limit:,} at a time" if limit else "no limit"
 
 
 # Most jobs of a class ask at the same few limits, so these are not checked and hashed again for each.
@@ -113,6 +116,8 @@ class Wait(Defer):
     """Park the job as `waiting` until `gate` has room. With `spend_attempt`, it is a failed attempt instead."""
 
     def __init__(self, gate: Gate, *, spend_attempt: bool = False) -> None:
+        if not isinstance(gate, Gate):
+            raise TypeError(f"Wait takes the Gate that refused the job, not {gate!r}")
         super().__init__(0, str(gate))
         self.gate = gate
         self.spend_attempt = spend_attempt

@@ -12,8 +12,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, TypedDict
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from .checks import Duration, key_of, name_of, seconds_of
-from .dispatch import PAYLOAD, Options, Row
+from .checks import Duration, key_of, known_options, name_of, seconds_of
+from .dispatch import KEY, PAYLOAD, Options, Row
 from .errors import ConfigurationError
 from .job import DispatchOptions, Job
 from .payload import fingerprint
@@ -132,9 +132,7 @@ class Schedules:
 
     def add(self, job: Job, options: ScheduleOptions) -> None:
         """The work of `Queuety.schedule`."""
-        if unknown := options.keys() - ScheduleOptions.__optional_keys__:
-            known = ", ".join(ScheduleOptions.__annotations__)
-            raise TypeError(f"schedule has no option {', '.join(unknown)}: the options are {known}")
+        known_options("schedule", options, ScheduleOptions)
         rule = _rule_of(options)
         queue, given_name = options.get("queue"), options.get("name")
         dispatch = DispatchOptions(
@@ -211,7 +209,7 @@ class _Ticker:
             self._declare_at = asked_at + DECLARE_EVERY
         for key, (rule, row) in declared.items():
             if self._next_runs[key] <= now:
-                unique_key = row[PAYLOAD + 2] if len(row) > PAYLOAD + 2 else None
+                unique_key = row[KEY] if len(row) > KEY else None
                 ((due,),) = await db.fetch("tick", *key, now, rule.after(now), *row[:4], row[PAYLOAD], unique_key)
                 self._next_runs[key] = due or rule.after(now)
         next_tick_at = asked_at + (min(self._next_runs.values()) - now).total_seconds()

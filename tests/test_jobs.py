@@ -143,6 +143,20 @@ async def test_failures_are_retried_then_buried(app, seen):
         await doomed.result()
 
 
+async def test_each_error_has_its_own_traceback(app):
+    class Varies(Job, max_attempts=4, backoff=0):
+        async def handle(self):
+            if current_job().attempt % 2:
+                raise ValueError(f"odd {current_job().attempt}")
+            raise ValueError(f"even {current_job().attempt}")
+
+    ref = await Varies().dispatch()
+    await app.worker().drain()
+    for error, word in zip((await ref.info()).errors, ["odd", "even"] * 2, strict=True):
+        assert f'raise ValueError(f"{word} ' in error.traceback
+        assert error.traceback.endswith(f"ValueError: {word} {error.attempt}")
+
+
 async def test_only_the_latest_errors_are_kept(app, seen):
     ref = await Flaky(40).dispatch(max_attempts=40)
     await app.worker().drain()

@@ -18,6 +18,8 @@ from queuety_async.middleware import (
     WithoutOverlapping,
 )
 
+from .support import eventually, sql
+
 LAYERS = {
     "fast": RateLimited(6, 0.05, "a"),
     "slow": RateLimited(15, 0.3, "a"),
@@ -76,10 +78,10 @@ async def test_no_limit_is_exceeded_and_every_job_ends_as_predicted(app, seed):
         for _ in range(100)
     ]
     app.state.spans = spans = defaultdict(list)
-    async with app.worker(concurrency=7) as worker, app.worker(concurrency=20), app.worker(concurrency=3):
+    async with app.worker(concurrency=7), app.worker(concurrency=20), app.worker(concurrency=3):
         refs = [await job.dispatch(priority=rng.randint(0, 2)) for job in jobs]
         cancelled = {ref for ref in rng.sample(refs, 15) if await ref.cancel()}
-        await worker.drain()
+        await eventually(lambda: sql(app, "SELECT WHERE NOT EXISTS (SELECT FROM queuety.live)"), 60)
 
     for job, ref in zip(jobs, refs, strict=True):
         info = await ref.info()

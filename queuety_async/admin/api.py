@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..checks import MAX_COUNT, Duration, key_of, name_of, printable, seconds_of, whole_number
+from ..checks import MAX_COUNT, MAX_ID, Duration, key_of, name_of, printable, seconds_of, whole_number
 from ..errors import QueuetyError
 from ..flows import FlowInfo, flow_of, recent_flows
 from ..gates import Gate
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from ..app import Queuety
 
 BATCH = 1000
-MAX_ID = 2**63 - 1
 MAX_PAGE = 10_000
 PREVIEW = 200
 SEARCH_TIMEOUT = 120

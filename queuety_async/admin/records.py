@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ..flows import FlowInfo
+from ..gates import rule_in_words
 from ..info import JobInfo, Status
 
 
@@ -93,11 +94,7 @@ class Limit:
     @property
     def rule(self) -> str:
         """Its setting in words, such as "5 per 60 s"."""
-        if self.window is not None:
-            return f"{self.capacity:,} per {self.window:g} s"
-        if self.decay is not None:
-            return f"{self.capacity:,} exceptions, then {self.decay:g} s of rest"
-        return "no limit" if self.capacity is None else f"{self.capacity:,} at a time"
+        return rule_in_words(self.capacity, self.window, self.decay)
 
 
 @dataclass(frozen=True)

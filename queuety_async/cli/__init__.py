@@ -25,7 +25,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (QueuetyError, click.ClickException) as error:
             message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-            click.ClickException(printable(re.sub(r"://(?!user:password@).*@", "://…@", message))).show()
+            message = re.sub(r"://(?!user:password@).*@", "://…@", re.sub(r"(?<=password=)\S+", "…", message))
+            click.ClickException(printable(message)).show()
             ctx.exit(getattr(error, "exit_code", 1))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack, cast
 
-from ..checks import Duration, name_of
+from ..checks import Duration, known_options, name_of
 from ..context import current_app
 from ..dispatch import CHUNK_BYTES, CHUNK_ROWS, NO_OPTIONS, PAYLOAD, Options, Row
 from ..errors import PayloadError
@@ -62,9 +62,7 @@ class Flow:
 
     def rows(self, options: FlowOptions, trace: str | None = None) -> list[Row]:
         """The jobs and then the callbacks, checked and encoded."""
-        if unknown := options.keys() - FlowOptions.__optional_keys__:
-            known = ", ".join(FlowOptions.__annotations__)
-            raise TypeError(f"a {self.kind} has no option {', '.join(unknown)}: the options are {known}")
+        known_options(f"a {self.kind}", options, FlowOptions)
         checked = Options(cast(DispatchOptions, options))
         rows = [checked.row(job, trace) for job in self.jobs]
         rows += [NO_OPTIONS.row(job, trace) for job in self.callbacks.values()]

@@ -13,15 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..checks import Duration, seconds_of, whole_number
+from ..checks import MAX_ID, Duration, seconds_of, whole_number
 from ..context import current_job
 from ..errors import DatabaseError, QueuetyError
 from ..ref import JobRef
 
 if TYPE_CHECKING:
     from ..app import Queuety
-
-MAX_ID = 2**63 - 1
 
 
 class FlowNotFound(QueuetyError, LookupError):

@@ -22,7 +22,7 @@ QUERY_TIMEOUT = 9.0
 
 _DRIVER_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 _DSN = re.compile(
-    r"postgres(?:ql)?(?P<driver>\+\w+)?://(?:[^/?#@]*@)?"
+    r"postgres(?:ql)?(?P<driver>\+\w+)?://(?:[^/?#@]*@|(?![^/?]*:[^/?]*[/?].*@))"
     r"(?P<place>(?:(?:[\w.%-]+|\[[\w:.%]+\])(?::\d+)?,?)*+(?::\d+)?(?:/[^?#@]*)?)(?:\?(?:[^=#@]*=[^#]*)?)?"
 )
 

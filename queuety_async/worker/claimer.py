@@ -22,7 +22,7 @@ MAX_CLAIM = 250
 MAX_ASKING = 250
 MAX_UNRECORDED = 2000
 SUSPECT_LOSSES = 2
-STRAYS_EVERY = 30
+LOOK_FOR_STRAYS_AFTER = (0, 3, 10, 30, 60, 120, 300, 900)
 
 
 class Claimer:
@@ -38,9 +38,11 @@ class Claimer:
         self._limit = MAX_CLAIM
         self._suspects_due = False
         self._suspect: Run | None = None
-        self._check_strays_at = 0.0
+        self._stray_checks: list[float] = []
         self._backoff = Backoff("claiming jobs")
         self._stopping = False
+        self.has_surveyed = False
+        """Until then, a job that is announced could be claimed ahead of older ones that were not."""
         self.pump = Pump(self._flush)
         self._alarm = Alarm(self.pump.kick)
 
@@ -55,22 +57,23 @@ class Claimer:
         ((heads, self._suspects_due, wake_in),) = await link.fetch("survey", list(registry), self._queues)
         for head in read_heads(heads or "[]"):
             self._lanes.note(head)
+        self.has_surveyed = True
         self.pump.kick()
         self._ledger.sweep_in(wake_in)
         # Behind an old snapshot the start of the index is all dead rows, and the survey must not take over.
         return min(max(1, 20 * (monotonic() - began)), 30)
 
     async def _flush(self) -> None:
-        if self._stopping or not self._session.is_connected:
+        if self._stopping or not self.has_surveyed or not self._session.is_connected:
             return
         try:
             # Here, between claims, the worker knows of every job that it has.
-            if monotonic() > self._check_strays_at:
+            if self._stray_checks and monotonic() >= self._stray_checks[0]:
                 await self._return_strays()
             await self._claim()
         except Exception as error:
-            # The claim may have committed, or been too large to arrive in time.
-            self._check_strays_at = 0
+            # The claim may have committed, or may yet, or may have been too large to arrive in time.
+            self._stray_checks = [monotonic() + delay for delay in LOOK_FOR_STRAYS_AFTER]
             self._limit = max(self._limit // 4, 1)
             await self._backoff.failed(error)
             self.pump.kick()
@@ -82,7 +85,7 @@ class Claimer:
         ((returned,),) = await self._link.fetch("return_strays", self._session.id, mine)
         if returned:
             log.warning("returned %d jobs that were claimed, but that no worker was running", returned)
-        self._check_strays_at = monotonic() + STRAYS_EVERY
+        del self._stray_checks[0]
 
     async def _claim(self) -> None:
         running, unrecorded = len(self._executor.running), self._ledger.unrecorded

@@ -28,6 +28,7 @@ log = logging.getLogger("queuety_async")
 BULK_TIMEOUT = 19
 AUDIT_EVERY = 5
 HOUSEKEEPING_EVERY = 10
+ORPHANS_EVERY = 30
 
 
 class Crew:
@@ -58,6 +59,7 @@ class Crew:
             self._audit,
             self._survey,
             Routine("enforcing job_timeout", self.executor.enforce_deadlines),
+            Routine("looking for orphaned jobs", self._return_orphans),
             Routine("pruning", self._keep_house),
         ]
         self._stop = asyncio.Event()
@@ -103,6 +105,7 @@ class Crew:
     def on_joined(self) -> None:
         self._doubt.set(self.session.trusted_until - monotonic())
         self.executor.locks.pump.kick()
+        self.claimer.has_surveyed = False
         self._survey.nudge()
         self._audit.nudge()
 
@@ -135,6 +138,11 @@ class Crew:
             if returned is not None:
                 log.warning("worker %d was lost; %d jobs go back in their queues", id, returned)
         return 3600
+
+    async def _return_orphans(self) -> float:
+        """A claim can commit just after its worker has left or been rescued."""
+        await self._chores.fetch("return_strays", None, None)
+        return ORPHANS_EVERY
 
     async def _audit_runs(self) -> float:
         # Word of a cancellation can overtake the answer to the claim, so it is followed by a second look.

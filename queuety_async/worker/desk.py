@@ -158,9 +158,12 @@ class Desk:
         self._asked_at = monotonic()
         return visits
 
-    def answer(self, answers: list[int]) -> None:
-        """`answers` has three numbers for each gate: its id, the slots granted, and whether it is `taken`."""
-        release = self._release
+    def answer(self, answers: list[int]) -> bool:
+        """`answers` has three numbers for each gate: its id, the slots granted, and whether it is `taken`.
+
+        Returns whether anyone was refused.
+        """
+        release, refused = self._release, False
         for id, granted, taken in zip(answers[::3], answers[1::3], answers[2::3], strict=True):
             if granted:
                 self._held[id] = self._held.get(id, 0) + granted
@@ -172,6 +175,8 @@ class Desk:
                     hand_over(run, future, slot)
                 elif not future.done():
                     future.set_result(Slot(gate, taken=bool(taken)))
+                    refused = True
+        return refused
 
     def turn_away(self, visits: list[Visit]) -> None:
         """The database gave no answer, which is neither a grant nor a refusal. The askers go back in the queue."""

@@ -93,6 +93,8 @@ class Executor:
             await self._outlast_transaction(run)
         if outcome.kind == "buried" and outcome.error is not None:
             await self._call_failed(run, outcome.error)
+            if run.stoppable and run.interruptions and isinstance(run.interruptions[0], Return):
+                outcome = decide(run, run.interruptions[0])  # failed() was cut short, and must have its run
         del self.running[run]
         self.on_free_slot()
         self._record(run, outcome, seconds)
@@ -121,7 +123,7 @@ class Executor:
         if run.job is None or type(run.job).failed is Job.failed:
             return
         with suppress(DatabaseError, asyncio.CancelledError):
-            if await self._link.fetch("audit", [run.id], [run.claim]):
+            if any(reason is None for _, reason in await self._link.fetch("audit", [run.id], [run.claim])):
                 return
         task = self.running[run]
         while task.uncancel():
@@ -132,7 +134,6 @@ class Executor:
             await run.job.failed(error)
         except BaseException as raised:
             log.error("failed() of %s raised\n%s", run, format_error(raised))
-        run.stoppable = False
 
     async def enforce_deadlines(self) -> float:
         """One timer serves every job, since nearly all of them finish long before `job_timeout`."""

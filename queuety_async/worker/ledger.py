@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -85,15 +86,16 @@ class Ledger:
                 )
                 break
             except Exception as error:
-                # All of it is safe to send again: outcomes are fenced, and a visit says how many slots are held.
+                # Outcomes are fenced and held slots are a level, so both can be sent again. If the batch did
+                # commit, its starts and exceptions count twice, which can only make a limit stricter.
                 self._epoch += 1
                 self.desk.turn_away(visits)
                 await self._backoff.failed(error)
         self._backoff.succeeded()
-        if known:
-            self.desk.answer(answers)
-        else:
+        if not known:
             self.desk.turn_away(visits)
+        elif self.desk.answer(answers):
+            await asyncio.sleep(0)  # The refused join the line before a later job's request goes out.
         self.sweep_in(wake_in)
         runs = [run for run, _, _ in finished + requeued]
         self.unrecorded.difference_update(runs)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import traceback
-from typing import TYPE_CHECKING, Literal
+from types import TracebackType
+from typing import TYPE_CHECKING, Literal, cast
 
 import msgspec
 
@@ -49,6 +50,13 @@ COMPLETED = Outcome("completed")
 
 
 def decide(run: Run, error: BaseException | None) -> Outcome:
+    try:
+        return _decide(run, error)
+    except Exception as flaw:  # in a user's own subclass of a signal
+        return _decide(run, flaw)
+
+
+def _decide(run: Run, error: BaseException | None) -> Outcome:
     match error:
         case None:
             return _completed(run)
@@ -59,9 +67,9 @@ def decide(run: Run, error: BaseException | None) -> Outcome:
         case Skip():
             return Outcome("skipped", printable(error.reason))
         case Wait() if not is_failure(error):
-            return Outcome("waiting", error.reason, gate=error.gate)
+            return Outcome("waiting", printable(str(error.reason)), gate=error.gate)
         case Defer() if not is_failure(error):
-            return Outcome("deferred", error.reason and printable(error.reason), delay=error.seconds)
+            return Outcome("deferred", error.reason and printable(error.reason), delay=float(error.seconds))
         case Bury():
             return Outcome("buried", printable(error.reason), error=error.__cause__ or error)
         case _ if run.attempt >= run.max_attempts:
@@ -95,9 +103,27 @@ def message_of(error: BaseException) -> str:
         return "<its __str__ failed>"
 
 
+_stacks: dict[tuple[object, ...], list[str]] = {}
+
+
+def _traceback_lines(error: BaseException) -> list[str]:
+    """When an API is down, every job fails at the same lines, and formatting those is most of the cost."""
+    if error.__traceback__ is None or error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup):
+        return traceback.format_exception(error)
+    places, step = [], cast(TracebackType | None, error.__traceback__)
+    while step is not None:
+        places.append((step.tb_frame.f_code, step.tb_frame.f_code.co_filename, step.tb_lasti))
+        step = step.tb_next
+    if len(_stacks) > 200:
+        _stacks.clear()
+    if (key := tuple(places)) not in _stacks:
+        _stacks[key] = ["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__)]
+    return _stacks[key] + traceback.format_exception_only(error)
+
+
 def format_error(error: BaseException) -> str:
     try:
-        text = "".join(traceback.format_exception(error))
+        text = "".join(_traceback_lines(error))
     except BaseException:
         text = f"{type(error).__qualname__}: {message_of(error)}"
     return printable(text.rstrip(), 16_000, keep="\n\t")

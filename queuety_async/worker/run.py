@@ -101,7 +101,7 @@ class Run:
                 raise TypeError(f"{name} must be a finite number, not {value!r}")
         report = {
             "done": float(done),
-            "total": total and float(total),
+            "total": None if total is None else float(total),
             "message": None if message is None else printable(str(message)),
         }
         self.executor.ledger.note_progress(self, report)

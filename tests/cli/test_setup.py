@@ -44,6 +44,8 @@ async def test_an_unreachable_server_is_one_line_without_the_password(cli, comma
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        ("status --dsn postgresql://me:123?hunter2=x@localhost/shop", "percent-encoded"),
+        ("status postgresql://localhost/shop?password=hunter2", "extra argument"),
         ("status --dsn mysql://me:hunter2@localhost/shop", "look like postgresql://user:password@host"),
         ("status --dsn postgresql://me:hunter2/@localhost/shop", "percent-encoded"),
         ("status postgresql://me:hunter2@localhost/shop", "unexpected extra argument"),

@@ -41,7 +41,8 @@ BEGIN
 END $$;
 
 -- A key belongs to one unfinished job. A debounced job gives its key up when it is claimed,
--- since a run that has begun can no longer take the latest payload.
+-- since a run that has begun can no longer take the latest payload. It is stored under a key derived from
+-- the given one, which a running job may hold: locking that row in a caller's transaction would stall its worker.
 CREATE FUNCTION queuety.enqueue_unique(
     names text[], queues text[], priorities int[], attempt_limits int[], delays float8[], times float8[],
     payloads text[], traces text[], keys text[], max_waits float8[], OUT ids bigint[], OUT created boolean[]
@@ -55,7 +56,7 @@ BEGIN
     created := array_fill(false, ARRAY[cardinality(keys)]);
     -- In key order, so that two batches cannot deadlock.
     FOR j IN
-        SELECT *, queuety.start_time(delay, at) AS run_at
+        SELECT *, queuety.start_time(delay, at) AS run_at, md5(key::text)::uuid AS debounce_key
         FROM unnest(names, queues, priorities, attempt_limits, delays, times, payloads, traces,
                     keys::uuid[], max_waits) WITH ORDINALITY
              u(name, queue, priority, max_attempts, delay, at, payload, trace, key, max_wait, n)
@@ -63,21 +64,22 @@ BEGIN
     LOOP
         LOOP
             IF j.max_wait IS NULL THEN
-                SELECT id INTO job FROM queuety.live WHERE unique_key = j.key;
-                EXIT WHEN FOUND;
+                SELECT id INTO job FROM queuety.live WHERE unique_key IN (j.key, j.debounce_key);
             ELSE
                 UPDATE queuety.live
                 SET name = j.name, payload = j.payload, trace = j.trace,
                     debounce_until = coalesce(debounce_until, queuety.after(j.max_wait)),
                     run_at = least(j.run_at, coalesce(debounce_until, queuety.after(j.max_wait)))
-                WHERE unique_key = j.key AND status <> 'processing' RETURNING id INTO job;
-                EXIT WHEN FOUND;
-                UPDATE queuety.live SET unique_key = NULL WHERE unique_key = j.key AND status = 'processing';
+                WHERE status <> 'processing' AND id = (
+                    SELECT max(id + 0) FROM queuety.live
+                    WHERE unique_key IN (j.key, j.debounce_key) AND status <> 'processing')
+                RETURNING id INTO job;
             END IF;
+            EXIT WHEN FOUND;
             INSERT INTO queuety.live (
                 name, queue, priority, max_attempts, run_at, payload, trace, unique_key, debounce_until)
-            VALUES (j.name, j.queue, j.priority, j.max_attempts, j.run_at, j.payload, j.trace, j.key,
-                    queuety.after(j.max_wait))
+            VALUES (j.name, j.queue, j.priority, j.max_attempts, j.run_at, j.payload, j.trace,
+                    CASE WHEN j.max_wait IS NULL THEN j.key ELSE j.debounce_key END, queuety.after(j.max_wait))
             ON CONFLICT (unique_key) WHERE unique_key IS NOT NULL DO NOTHING RETURNING id INTO job;
             created[j.n] := FOUND;
             EXIT WHEN FOUND;

@@ -43,7 +43,7 @@ BEGIN
     INTO running, resting
     FROM (SELECT id, worker FROM queuety.live WHERE id = ANY (ids) ORDER BY id FOR UPDATE) j;
     IF running IS NOT NULL THEN
-        UPDATE queuety.live SET cancelling = true, reason = why WHERE id = ANY (running);
+        UPDATE queuety.live SET cancelling = true, reason = why, unique_key = NULL WHERE id = ANY (running);
         PERFORM pg_notify(queuety.channel('work'), '["audit"]');
     END IF;
     IF resting IS NOT NULL THEN

@@ -61,9 +61,10 @@ CREATE FUNCTION queuety.wake(at_gate bigint, INOUT head bigint, wanted int, OUT 
 LANGUAGE plpgsql AS $$
 DECLARE
     rounds int := 0;
+    lanes_woken int := 1;
 BEGIN
     called := 0;
-    WHILE called < wanted AND head IS NOT NULL AND rounds < 100 LOOP
+    WHILE called < wanted AND head IS NOT NULL AND rounds < 100 AND lanes_woken > 0 LOOP
         WITH woken AS (
             UPDATE queuety.live SET status = 'pending', reason = NULL
             WHERE id = ANY (ARRAY(
@@ -75,8 +76,8 @@ BEGIN
         SELECT called + coalesce(sum(n) FILTER (
                    WHERE EXISTS (SELECT FROM queuety.workers w WHERE lanes.name = ANY (w.names)
                                  AND (w.queues IS NULL OR lanes.queue = ANY (w.queues)))
-                     AND NOT EXISTS (SELECT FROM queuety.paused p WHERE p.queue = lanes.queue)), 0)
-        INTO called
+                     AND NOT EXISTS (SELECT FROM queuety.paused p WHERE p.queue = lanes.queue)), 0), count(*)
+        INTO called, lanes_woken
         FROM (SELECT name, queue, count(*) AS n, queuety.announce(queue, priority, min(run_at), min(id))
               FROM woken GROUP BY name, queue, priority) lanes;
         SELECT queuety.place(priority, id) INTO head FROM queuety.live
@@ -251,11 +252,11 @@ BEGIN
         g.holders := g.holders || jsonb_build_object(me, jsonb_build_array(v.held + held, clock + v.expires, v.job));
     ELSIF v.held > 0 THEN
         g.holders := g.holders || jsonb_build_object(me, jsonb_build_array(v.held, mine -> 1, mine -> 2));
-    ELSIF g.holders = '{}' AND coalesce(g.span, g.decay, g.closed_until, g.head) IS NULL THEN
+    ELSIF g.holders = '{}' AND g.called + g.kept = 0 AND coalesce(g.span, g.decay, g.closed_until, g.head) IS NULL THEN
         RETURN;  -- A free lock needs no row.
     END IF;
     g.wake_at := CASE WHEN g.head IS NOT NULL THEN least(
-        clock + CASE WHEN wanted > 0 THEN 0.01 ELSE 300 END,
+        clock + CASE WHEN wanted > 0 THEN 0.02 ELSE 300 END,
         opens_at,
         CASE WHEN g.closed_until > clock THEN g.closed_until END,
         CASE WHEN g.called > 0 THEN g.called_until END,

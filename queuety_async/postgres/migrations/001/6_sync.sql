@@ -84,7 +84,8 @@ BEGIN
         WHERE held = 0 AND num_nonnulls(span, decay, close_for, called, rerouted, first_job) = 0
     ), freed AS (
         DELETE FROM queuety.gates g USING lone v
-        WHERE g.id = v.id AND v.fresh IS NULL AND g.holders - me = '{}' AND num_nonnulls(g.head, g.closed_until) = 0
+        WHERE g.id = v.id AND v.fresh IS NULL AND g.holders - me = '{}' AND g.called + g.kept = 0
+          AND num_nonnulls(g.head, g.closed_until) = 0
         RETURNING g.id
     ), taken AS (
         INSERT INTO queuety.gates (id, visited_at, capacity, kind, key, holders)
