@@ -27,11 +27,7 @@ SELECT id, name, queue, status, priority, attempts, max_attempts, payload::text,
 FROM queuety.jobs WHERE id = $1
 
 -- name: endings
--- Leaves out the jobs that are still live. A job that is nowhere comes back with no status.
-SELECT wanted, h.name, h.status, h.result, h.reason, (h.errors -> -1)::text
-FROM unnest($1::bigint[]) wanted
-LEFT JOIN LATERAL (SELECT * FROM queuety.history WHERE id = wanted LIMIT 1) h ON true
-WHERE h.id IS NOT NULL OR (SELECT id FROM queuety.live WHERE id = wanted) IS NULL
+SELECT * FROM queuety.endings($1)
 
 -- name: watch_endings
 SELECT queuety.channel('done'), pg_advisory_lock_shared(queuety.lock_space('queuety.history'), 0)

@@ -37,12 +37,7 @@ SELECT * FROM queuety.claim($1, $2, $3, $4, $5, $6, $7, $8, $9)
 SELECT * FROM queuety.sync($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)
 
 -- name: audit
--- The runs that should stop: with a reason if someone cancelled the job, else it is no longer theirs.
-SELECT run.n, CASE WHEN j.cancelling THEN coalesce(j.reason, 'cancelled') END
-FROM unnest($1::bigint[], $2::int[]) WITH ORDINALITY run(id, claim, n)
-LEFT JOIN LATERAL (
-    SELECT * FROM queuety.live WHERE id = run.id AND claims = run.claim AND worker IS NOT NULL LIMIT 1) j ON true
-WHERE j.cancelling IS NOT false
+SELECT * FROM queuety.audit($1, $2)
 
 -- name: is_locked
 SELECT EXISTS (SELECT FROM queuety.live WHERE id = $1)

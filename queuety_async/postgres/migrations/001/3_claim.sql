@@ -63,7 +63,7 @@ BEGIN
     PERFORM pg_advisory_xact_lock_shared(queuety.lock_space('queuety.live'), me);
     IF take_suspect THEN
         picked := ARRAY(
-            SELECT j.ctid FROM queuety.suspects(names, served) s JOIN queuety.live j ON j.id = s
+            SELECT j.ctid FROM queuety.suspects(names, served) s JOIN queuety.live j ON j.id BETWEEN s AND s
             WHERE j.status = 'pending' LIMIT 1 FOR UPDATE OF j SKIP LOCKED);
     END IF;
     picked := picked || ARRAY(

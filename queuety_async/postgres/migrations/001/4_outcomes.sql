@@ -1,3 +1,6 @@
+-- Batches are joined to tables with BETWEEN. Given "=", a planner that saw the table empty would read all of
+-- its index for each batch; this way, the only plan left is one probe for each item.
+
 -- A job keeps its latest 25 errors.
 CREATE FUNCTION queuety.add_error(errors jsonb, error text) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
@@ -18,8 +21,8 @@ BEGIN
         DELETE FROM queuety.live j
         USING unnest(ids, claim_numbers, statuses, results, reasons, new_errors)
               o(id, claim, status, result, reason, error)
-        WHERE j.id = o.id AND CASE WHEN o.claim IS NULL THEN j.worker IS NULL
-                                   ELSE j.claims = o.claim AND j.worker IS NOT NULL END
+        WHERE j.id BETWEEN o.id AND o.id AND CASE WHEN o.claim IS NULL THEN j.worker IS NULL
+                                                      ELSE j.claims = o.claim AND j.worker IS NOT NULL END
         RETURNING j.id, j.created_at, j.run_at, j.started_at, j.attempts, j.max_attempts, j.claims, j.priority,
                   o.status, j.name, j.queue, j.payload, o.result, o.reason, queuety.add_error(j.errors, o.error),
                   j.progress, j.trace
@@ -72,7 +75,7 @@ BEGIN
             attempts = j.attempts - (o.error IS NULL)::int, errors = queuety.add_error(j.errors, o.error),
             losses = CASE WHEN lost THEN j.losses + 1 WHEN o.error IS NULL AND o.delay IS NULL THEN j.losses ELSE 0 END
         FROM unnest(ids, claim_numbers, delays, gates, reasons, new_errors) o(id, claim, delay, gate, reason, error)
-        WHERE j.id = o.id AND j.claims = o.claim AND j.worker IS NOT NULL
+        WHERE j.id BETWEEN o.id AND o.id AND j.claims = o.claim AND j.worker IS NOT NULL
         RETURNING j.id, j.queue, j.priority, j.run_at, j.status, j.cancelling, j.reason, o.error IS NOT NULL AS failed
     ), counted AS (
         INSERT INTO queuety.tallies (queue, status, n) SELECT queue, 'failed', count(*) FROM back WHERE failed GROUP BY 1
@@ -106,3 +109,15 @@ BEGIN
 END $$;
 CREATE TRIGGER count_forgotten AFTER DELETE ON queuety.history REFERENCING OLD TABLE AS forgotten
 FOR EACH STATEMENT EXECUTE FUNCTION queuety.on_forgotten();
+
+-- Leaves out the jobs that are still live. A job that is nowhere comes back with no status.
+CREATE FUNCTION queuety.endings(ids bigint[])
+RETURNS TABLE (job bigint, name text, status text, result text, reason text, last_error text)
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    SELECT wanted, h.name, h.status, h.result, h.reason, (h.errors -> -1)::text
+    FROM unnest(ids) wanted
+    LEFT JOIN LATERAL (SELECT * FROM queuety.history WHERE id = wanted LIMIT 1) h ON true
+    WHERE h.id IS NOT NULL OR (SELECT id FROM queuety.live WHERE id = wanted) IS NULL;
+END $$;

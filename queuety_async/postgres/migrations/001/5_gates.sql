@@ -36,7 +36,8 @@ CREATE TABLE queuety.counts (
     total_before bigint NOT NULL,
     PRIMARY KEY (gate, expires_at)
 );
-CREATE INDEX counts_expired ON queuety.counts (expires_at);
+-- On an expression, or with stale statistics a gate's first row would be sought here, among all gates' rows.
+CREATE INDEX counts_expired ON queuety.counts (ceil(expires_at));
 
 -- All that one worker has to say to one gate. The fields are described in worker/desk.py.
 CREATE TYPE queuety.visit AS (

@@ -84,13 +84,13 @@ BEGIN
         WHERE held = 0 AND num_nonnulls(span, decay, close_for, called, rerouted, first_job) = 0
     ), freed AS (
         DELETE FROM queuety.gates g USING lone v
-        WHERE g.id = v.id AND v.fresh IS NULL AND g.holders - me = '{}' AND g.called + g.kept = 0
-          AND num_nonnulls(g.head, g.closed_until) = 0
+        WHERE g.id BETWEEN v.id AND v.id AND v.fresh IS NULL
+          AND g.holders - me = '{}' AND g.called + g.kept = 0 AND num_nonnulls(g.head, g.closed_until) = 0
         RETURNING g.id
     ), taken AS (
         INSERT INTO queuety.gates (id, visited_at, capacity, kind, key, holders)
         SELECT id, clock, capacity, kind, key, jsonb_build_object(me, jsonb_build_array(1, clock + expires, job))
-        FROM lone v WHERE fresh = 1 AND NOT EXISTS (SELECT FROM queuety.gates g WHERE g.id = v.id)
+        FROM lone v WHERE fresh = 1 AND (SELECT true FROM queuety.gates g WHERE g.id = v.id LIMIT 1) IS NULL
         RETURNING id
     )
     SELECT ARRAY(SELECT unnest(ARRAY[id, 1, 0]) FROM taken),
@@ -105,5 +105,5 @@ BEGIN
     FROM (SELECT j.id, r -> 2 AS progress FROM jsonb_array_elements(reports::jsonb) r, LATERAL (
               SELECT id FROM queuety.live WHERE id = (r ->> 0)::bigint AND claims = (r ->> 1)::int
               FOR UPDATE SKIP LOCKED) j) mine
-    WHERE live.id = mine.id;
+    WHERE live.id BETWEEN mine.id AND mine.id;
 END $$;

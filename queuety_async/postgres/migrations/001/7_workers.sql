@@ -82,3 +82,15 @@ BEGIN
     PERFORM pg_advisory_unlock(key) FROM unnest(unlock) key;
     granted := ARRAY(SELECT pg_try_advisory_lock(key) FROM unnest(lock) key);
 END $$;
+
+-- The runs that should stop: with a reason if someone cancelled the job, else it is no longer theirs.
+CREATE FUNCTION queuety.audit(ids bigint[], claim_numbers int[]) RETURNS TABLE (place bigint, why text)
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    SELECT run.n, CASE WHEN j.cancelling THEN coalesce(j.reason, 'cancelled') END
+    FROM unnest(ids, claim_numbers) WITH ORDINALITY run(id, claim, n)
+    LEFT JOIN LATERAL (
+        SELECT * FROM queuety.live WHERE id = run.id AND claims = run.claim AND worker IS NOT NULL LIMIT 1) j ON true
+    WHERE j.cancelling IS NOT false;
+END $$;

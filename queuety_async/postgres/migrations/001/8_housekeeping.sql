@@ -27,7 +27,8 @@ BEGIN
         LIMIT 10000 FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS gates = ROW_COUNT;
     DELETE FROM queuety.counts WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM queuety.counts WHERE expires_at < cutoff LIMIT 10000 FOR UPDATE SKIP LOCKED));
+        SELECT ctid FROM queuety.counts WHERE ceil(expires_at) < cutoff
+        ORDER BY ceil(expires_at) LIMIT 10000 FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS counts = ROW_COUNT;
     RETURN greatest(gates, counts) = 10000;
 END $$;
