@@ -17,7 +17,7 @@ from .session import Session
 
 log = logging.getLogger("queuety_async")
 
-MAX_CLAIM = 250
+MAX_CLAIM = 500
 # Claiming faster than limits and locks are answered would only lengthen the line for them.
 MAX_ASKING = 250
 MAX_UNRECORDED = 2000

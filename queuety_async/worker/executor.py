@@ -101,7 +101,7 @@ class Executor:
 
     def _record(self, run: Run, outcome: Outcome, seconds: float) -> None:
         stored_error = report(run, outcome, seconds)
-        if run.locks:
+        if run.asked_for_lock:
             # Whoever sees the job finished must find its lock free.
             self.locks.when_released(self.ledger.record, run, outcome, stored_error)
         else:

@@ -85,7 +85,7 @@ class AdvisoryLocks:
             else:
                 wanted[gate.id] = ask
                 # The server may grant it to a run that never hears so, whose outcome must wait all the same.
-                run.locks = (*filter(None, run.locks), Slot(gate))
+                run.asked_for_lock = True
         if wanted or unlocks:
             await self._swap(unlocks, wanted)
         if not self._session.is_connected:
@@ -108,7 +108,7 @@ class AdvisoryLocks:
             if is_ours:
                 slot = Slot(gate, self._release)
                 self._held[gate.id] = run, slot
-                run.locks += (slot,)
+                run.locks = (*filter(None, run.locks), slot) if run.locks else (slot,)
                 hand_over(run, future, slot)
             elif not future.done():
                 future.set_result(Slot(gate, taken=True))

@@ -43,6 +43,7 @@ class Run:
     stoppable = False
     completing = False
     came_to_gate = False
+    asked_for_lock = False
     interruptions: tuple[Exception, ...] = ()
     overdue_since: float | None = None
     slots: tuple[Slot, ...] = ()

@@ -24,7 +24,17 @@ CREATE FUNCTION queuety.enqueue(
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     setting text := queuety.commit_durably();
+    due timestamptz;
 BEGIN
+    -- Someone is waiting on a lone job, and setting up the plan for a batch would be most of its cost.
+    IF cardinality(payloads) = 1 THEN
+        due := queuety.start_time(delays[1], times[1]);
+        INSERT INTO queuety.live (name, queue, priority, max_attempts, run_at, payload, trace)
+        VALUES (names[1], queues[1], priorities[1], attempt_limits[1], due, payloads[1], traces[1])
+        RETURNING ARRAY[id] INTO ids;
+        PERFORM queuety.announce(queues[1], priorities[1], due, ids[1]);
+        RETURN;
+    END IF;
     WITH added AS (
         INSERT INTO queuety.live (name, queue, priority, max_attempts, run_at, payload, trace)
         SELECT coalesce(j.name, names[1]), coalesce(j.queue, queues[1]), coalesce(j.priority, priorities[1]),
