@@ -61,3 +61,12 @@ def test_the_judge_excuses_a_shared_lock_only_while_its_holder_is_out_of_touch(f
 def test_the_judge_excuses_a_repeat_only_by_a_fault_that_could_cause_it(fault, expected):
     runs = [Run(1, 1, 1, 1, 10, 10.5, "completed"), Run(1, 2, 1, 2, 15, 16, "completed")]
     assert breaches(judge.repeats_explained, Guard("timeout"), runs, fault) == expected
+
+
+@pytest.mark.parametrize(("kills", "expected"), [(5, 0), (4, 1)])
+def test_the_judge_excuses_a_burial_for_lost_workers_only_by_five_faults(kills, expected):
+    runs = [Run(1, claim, 1, pid=claim, start=10 * claim) for claim in range(1, 7)]
+    faults = [Fault("kill", pid, True, 10 * pid + 1, 10 * pid + 2) for pid in range(1, kills + 1)]
+    rows = {1: [{"status": "buried", "reason": "worker lost 5 times in a row"}]}
+    evidence = judge.Evidence([Dispatch([Work(1, ())], {}, "acknowledged")], rows, {1: runs}, faults, {})
+    assert len(list(judge.ended_as_written(evidence))) == expected

@@ -75,11 +75,14 @@ def none_stuck(evidence):
 
 
 def ended_as_written(evidence):
-    """Only a lock that another job holds, or a burial in its batch, can change how a job ends."""
+    """Only a lock that another job holds, a burial in its batch or five lost workers can change how a job ends."""
     exposed = {job.n for sent in evidence.sent if sent.may_cancel for job in sent.jobs if job.ending != "buried"}
     for n, (row, *_) in evidence.rows.items():
         job = evidence.jobs[n]
         allowed = job.ending, job.may_be_skipped and "skipped", n in exposed and "cancelled"
+        if row["status"] == "buried" and row["reason"].startswith("worker lost"):
+            # The faults seek out slow jobs. Each loss must be a run that one of them cut off.
+            allowed += (sum(is_severed(evidence, *pair) for pair in pairwise(evidence.runs[n])) >= 5 and "buried",)
         if row["status"] in FINAL and row["status"] not in allowed:
             yield f"job {n} was {row['status']} ({row['reason']}), not {job.ending}: {evidence.runs.get(n)}"
 
@@ -143,13 +146,17 @@ def repeats(evidence):
                 yield first, second
 
 
+def is_severed(evidence, first, second):
+    return first.start is not None and any(
+        fault.severs and fault.begin < (second.start or math.inf) and first.start < evidence.noticed_by(first, fault)
+        for fault in evidence.faults_of(first)
+    )
+
+
 def repeats_explained(evidence):
     """A SIGTERM, or a freeze or stall within the deadlines, explains nothing."""
     for first, second in repeats(evidence):
-        if second.claim == first.claim or not any(
-            fault.severs and fault.begin < second.start and first.start < evidence.noticed_by(first, fault)
-            for fault in evidence.faults_of(first)
-        ):
+        if second.claim == first.claim or not is_severed(evidence, first, second):
             yield f"no fault explains {second} after {first}"
 
 
