@@ -18,7 +18,8 @@ from .session import Session
 log = logging.getLogger("queuety_async")
 
 MAX_CLAIM = 500
-# Claiming faster than limits and locks are answered would only lengthen the line for them.
+# Claiming faster than limits and locks are answered would only lengthen the line for them,
+# and smaller batches of such jobs overlap better with the database's work on the ones before.
 MAX_ASKING = 250
 MAX_UNRECORDED = 2000
 SUSPECT_LOSSES = 2
@@ -89,8 +90,9 @@ class Claimer:
 
     async def _claim(self) -> None:
         running, unrecorded = len(self._executor.running), self._ledger.unrecorded
-        wanted = min(self._executor.concurrency - running, self._limit)
-        if wanted <= 0 or len(unrecorded) - running >= MAX_UNRECORDED or self._ledger.desk.asking > MAX_ASKING:
+        desk = self._ledger.desk
+        wanted = min(self._executor.concurrency - running, self._limit, MAX_ASKING if desk.is_in_use else MAX_CLAIM)
+        if wanted <= 0 or len(unrecorded) - running >= MAX_UNRECORDED or desk.asking > MAX_ASKING:
             return
         take_suspect = self._suspects_due and self._suspect not in unrecorded
         heads = self._lanes.take_due()

@@ -70,6 +70,10 @@ class Desk:
     def asking(self) -> int:
         return sum(map(len, self._asks.values())) + sum(map(len, self._asked.values()))
 
+    @property
+    def is_in_use(self) -> bool:
+        return monotonic() < self._asked_at + 1
+
     def take(self, run: Run, gate: Gate) -> asyncio.Future[Slot]:
         future = self._new_future()
         if run.woken_by == gate.id:
@@ -155,7 +159,8 @@ class Desk:
             if visit.kind is not None:
                 visit.held = self._held.get(visit.id, 0)
         self._visits, self._asked, self._asks = {}, self._asks, {}
-        self._asked_at = monotonic()
+        if self._asked:
+            self._asked_at = monotonic()
         return visits
 
     def answer(self, answers: list[int]) -> bool:
