@@ -92,9 +92,9 @@ class Executor:
         if run.completing:
             await self._outlast_transaction(run)
         if outcome.kind == "buried" and outcome.error is not None:
-            await self._call_failed(run, outcome.error)
-            if run.stoppable and run.interruptions and isinstance(run.interruptions[0], Return):
-                outcome = decide(run, run.interruptions[0])  # failed() was cut short, and must have its run
+            cut_short = await self._call_failed(run, outcome.error)
+            if isinstance(cut_short, Return):
+                outcome = decide(run, cut_short)  # The job goes back, so that failed() has its run.
         del self.running[run]
         self.on_free_slot()
         self._record(run, outcome, seconds)
@@ -118,13 +118,13 @@ class Executor:
             while (await self._link.fetch("is_locked", run.id))[0][0]:
                 await asyncio.sleep(0.05)
 
-    async def _call_failed(self, run: Run, error: BaseException) -> None:
-        """Before the burial is recorded, so that like the handler it runs at least once."""
+    async def _call_failed(self, run: Run, error: BaseException) -> Exception | None:
+        """Runs before the burial is recorded, and so at least once. Returns what interrupted it, if anything."""
         if run.job is None or type(run.job).failed is Job.failed:
-            return
+            return None
         with suppress(DatabaseError, asyncio.CancelledError):
             if any(reason is None for _, reason in await self._link.fetch("audit", [run.id], [run.claim])):
-                return
+                return None
         task = self.running[run]
         while task.uncancel():
             pass
@@ -134,6 +134,8 @@ class Executor:
             await run.job.failed(error)
         except BaseException as raised:
             log.error("failed() of %s raised\n%s", run, format_error(raised))
+        run.stoppable = False
+        return next(iter(run.interruptions), None)
 
     async def enforce_deadlines(self) -> float:
         """One timer serves every job, since nearly all of them finish long before `job_timeout`."""
