@@ -15,7 +15,7 @@ import anyio
 from . import hosting
 from .checks import MAX_ID, Duration, seconds_of, whole_number
 from .context import chosen_app, open_apps
-from .dispatch import NO_OPTIONS, Dispatcher, Options
+from .dispatch import Dispatcher
 from .endings import Endings
 from .errors import ConfigurationError
 from .flows import Flow, FlowOptions, FlowRef
@@ -26,6 +26,7 @@ from .postgres.database import Database
 from .postgres.migrate import ensure_schema
 from .postgres.sql import Sql
 from .ref import JobRef
+from .rows import NO_OPTIONS, Options
 from .schedules import ScheduleOptions, Schedules
 from .worker import Observer, Worker
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, TypedDict
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from .checks import Duration, key_of, known_options, name_of, seconds_of
-from .dispatch import KEY, PAYLOAD, Options, Row
 from .errors import ConfigurationError
 from .job import DispatchOptions, Job
 from .payload import fingerprint
+from .rows import KEY, PAYLOAD, Options, Row
 from .worker.routine import Routine
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from ..app import Queuety
-from ..dispatch import Options
 from ..job import DispatchOptions, Job, registry
 from ..ref import JobRef
+from ..rows import Options
 from .common import database_options, duration, json_option, load_app
 from .fields import read_job
 from .output import counted, print_json

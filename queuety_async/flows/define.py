@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack, cast
 
 from ..checks import Duration, known_options, name_of
 from ..context import current_app
-from ..dispatch import CHUNK_BYTES, CHUNK_ROWS, NO_OPTIONS, PAYLOAD, Options, Row
+from ..dispatch import CHUNK_BYTES, CHUNK_ROWS
 from ..errors import PayloadError
 from ..job import DispatchOptions, Job
 from ..postgres import callers
 from ..postgres.link import QUERY_TIMEOUT
+from ..rows import KEY, NO_OPTIONS, PAYLOAD, Options, Row
 from .ref import FlowRef
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Flow:
     async def store(self, app: Queuety, options: FlowOptions) -> FlowRef:
         """The work of `Queuety.dispatch_flow`."""
         rows = self.rows(options, app.trace_hook() if app.trace_hook else None)
-        columns = [[row[n] for row in rows] for n in range(PAYLOAD + 2)]
+        columns = [[row[n] for row in rows] for n in range(KEY)]
         arguments = self.kind, self.name, self.allow_failures, list(self.callbacks), *columns
 
         async def insert(connection: Any) -> Any:

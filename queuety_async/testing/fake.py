@@ -11,12 +11,12 @@ from unittest.mock import patch
 
 from ..app import Queuety
 from ..context import stand_ins
-from ..dispatch import PAYLOAD, Options, Row
 from ..errors import ConfigurationError
 from ..flows import Flow, FlowOptions, FlowRef
 from ..job import DispatchOptions, Job
 from ..payload import decode
 from ..ref import JobRef
+from ..rows import PAYLOAD, Options, Row
 from ..worker import Worker
 
 T = TypeVar("T", bound=Job)
