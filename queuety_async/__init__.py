@@ -1,8 +1,9 @@
 """An asyncio job queue on PostgreSQL, with rate limits, throttles and locks that hold across workers."""
 
 from .app import Queuety
-from .context import JobContext, current_job
-from .errors import (
+from .client.ref import JobRef
+from .core.context import JobContext, current_job
+from .core.errors import (
     Bury,
     ConfigurationError,
     DatabaseError,
@@ -19,12 +20,11 @@ from .errors import (
     WorkerLost,
     is_failure,
 )
+from .core.gates import Gate, Slot, Wait
+from .core.info import AttemptError, JobInfo, Progress, Status
+from .core.job import Job, Middleware, Next
 from .flows import Batch, Chain, FlowInfo, FlowNotFound, FlowRef, FlowStatus, current_batch
-from .gates import Gate, Slot, Wait
-from .info import AttemptError, JobInfo, Progress, Status
-from .job import Job, Middleware, Next
 from .middleware import RateLimitExceeded, Throttled
-from .ref import JobRef
 from .worker import Worker
 
 __all__ = [

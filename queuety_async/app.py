@@ -13,22 +13,24 @@ from typing import Any, Self, TypeVar, Unpack
 import anyio
 
 from . import hosting
-from .checks import MAX_ID, Duration, seconds_of, whole_number
-from .context import chosen_app, open_apps
-from .dispatch import Dispatcher
-from .endings import Endings
-from .errors import ConfigurationError
-from .flows import Flow, FlowOptions, FlowRef
-from .info import Status
-from .job import DispatchOptions, Job, Middleware, Returns
-from .middleware.pipeline import entry_of
+from .client.client import Client
+from .client.ref import JobRef
+from .client.results import ResultWaiter
+from .client.rows import NO_OPTIONS, Options
+from .core.checks import MAX_ID, Duration, seconds_of, whole_number
+from .core.context import App, chosen_app, open_apps
+from .core.errors import ConfigurationError
+from .core.info import Status
+from .core.job import Job, Middleware, Returns
+from .core.layers import entry_of
+from .core.options import DispatchOptions, StartOptions
+from .flows import Flow, FlowRef
 from .postgres.database import Database
 from .postgres.migrate import ensure_schema
-from .postgres.sql import Sql
-from .ref import JobRef
-from .rows import NO_OPTIONS, Options
+from .postgres.statements import Sql
 from .schedules import ScheduleOptions, Schedules
-from .worker import Observer, Worker
+from .worker import Observer, Worker, WorkerOptions
+from .worker.hooks import SharedHook
 
 R = TypeVar("R")
 Hook = TypeVar("Hook", bound="Callable[[Queuety], AsyncIterator[None]]")
@@ -64,16 +66,18 @@ class Queuety:
         self.state = SimpleNamespace()
         """The user's shared things, such as an HTTP client. Jobs reach it as `current_job().app.state`."""
         self.schedules = Schedules()
-        self.worker_hooks: list[Callable[[Queuety], AbstractAsyncContextManager[object]]] = [self.schedules.running]
+        self.worker_hooks: list[Callable[[Queuety], AbstractAsyncContextManager[object]]] = [
+            lambda app: app.schedules.running(app.db)
+        ]
         self.observers: list[Observer] = []
         """Each is called with every run and its outcome, on the worker that ran it."""
         self.trace_hook: Callable[[], str | None] | None = None
         """Called at each dispatch. What it returns reaches the job as `current_job().trace`."""
-        self._parts: tuple[Database, Dispatcher, Endings] | None = None
+        self._client: Client | None = None
         self._closers = AsyncExitStack()
         self._users = 0
         self._opening = asyncio.Lock()
-        self._outer_apps: dict[asyncio.Task[Any] | None, list[Queuety | None]] = {}
+        self._outer_apps: dict[asyncio.Task[Any] | None, list[App | None]] = {}
 
     async def __aenter__(self) -> Self:
         """Connect and check the schema. It may be nested; the last exit closes the app."""
@@ -85,7 +89,7 @@ class Queuety:
         async with self._opening:
             if self._users == 0:
                 async with AsyncExitStack() as closers:
-                    self._parts = await self._open(closers)
+                    self._client = await self._open(closers)
                     self._closers = closers.pop_all()
                 open_apps[self] = loop
             self._users += 1
@@ -104,11 +108,11 @@ class Queuety:
                 self._users -= 1
                 if self._users == 0:
                     del open_apps[self]
-                    self._parts = None
+                    self._client = None
                     self._outer_apps.clear()
                     await self._closers.aclose()
 
-    async def _open(self, closers: AsyncExitStack) -> tuple[Database, Dispatcher, Endings] | None:
+    async def _open(self, closers: AsyncExitStack) -> Client | None:
         dsn = self.dsn or os.environ.get("QUEUETY_DSN")
         if not dsn:
             raise ConfigurationError(
@@ -125,29 +129,29 @@ class Queuety:
         db = Database(Sql(self.schema), dsn, direct_dsn)
         closers.callback(db.close)
         await ensure_schema(db, migrate=self.auto_migrate)
-        dispatcher, endings = Dispatcher(db), Endings(db)
-        closers.push_async_callback(dispatcher.close)
-        closers.push_async_callback(endings.close)
-        return db, dispatcher, endings
+        client = Client(db)
+        closers.push_async_callback(client.close)
+        return client
 
-    def _opened(self) -> tuple[Database, Dispatcher, Endings]:
-        if self._parts is None:
+    @property
+    def client(self) -> Client:
+        """The parts of the open app. Raises `ConfigurationError` if it is not open on this event loop."""
+        if self._client is None:
             raise ConfigurationError("the app is not open: use it inside `async with app:`")
         if open_apps[self] is not asyncio.get_running_loop():
             raise ConfigurationError("this app is open on another event loop: make one app for each loop")
-        return self._parts
+        return self._client
 
     @property
     def db(self) -> Database:
-        return self._opened()[0]
+        return self.client.db
 
     @property
-    def dispatcher(self) -> Dispatcher:
-        return self._opened()[1]
+    def results(self) -> ResultWaiter:
+        return self.client.results
 
-    @property
-    def endings(self) -> Endings:
-        return self._opened()[2]
+    def _trace(self) -> str | None:
+        return self.trace_hook() if self.trace_hook else None
 
     async def dispatch(self, job: Returns[R], **options: Unpack[DispatchOptions]) -> JobRef[R]:
         """Store a job, and return once it is committed.
@@ -159,19 +163,19 @@ class Queuety:
         Raises `PayloadError`, `TypeError` or `ValueError` before any SQL, and `DispatchError` within 30 s.
         """
         checked = Options(options) if options else NO_OPTIONS
-        row = checked.row(job, self.trace_hook() if self.trace_hook else None)
-        return JobRef(self, *await self.dispatcher.store_one(row, checked))
+        row = checked.row(job, self._trace())
+        return JobRef(self, *await self.client.dispatcher.store_one(row, checked))
 
     async def dispatch_many(self, jobs: Iterable[Returns[R]], **options: Unpack[DispatchOptions]) -> list[JobRef[R]]:
         """Store all of the jobs or none, and return their refs in order. The options are those of `dispatch`."""
-        checked, trace = Options(options), self.trace_hook() if self.trace_hook else None
+        checked, trace = Options(options), self._trace()
         rows = [checked.row(job, trace) for job in jobs]
-        stored = await self.dispatcher.store(rows, checked) if rows else []
+        stored = await self.client.dispatcher.store(rows, checked) if rows else []
         return [JobRef(self, id, created) for id, created in stored]
 
-    async def dispatch_flow(self, flow: Flow, **options: Unpack[FlowOptions]) -> FlowRef:
+    async def dispatch_flow(self, flow: Flow, **options: Unpack[StartOptions]) -> FlowRef:
         """Store a `Chain` or a `Batch`, all or nothing. See `Flow.dispatch`."""
-        return await flow.store(self, options)
+        return FlowRef(self, *await flow.store(self.client, options, self._trace()))
 
     def schedule(self, job: Job, **options: Unpack[ScheduleOptions]) -> None:
         """Have this app's workers dispatch `job` once at each tick of `cron` (in `timezone`, or UTC) or `every`.
@@ -215,11 +219,11 @@ class Queuety:
 
         Workers that run side by side share one run of it. If it raises before its `yield`, none starts.
         """
-        self.worker_hooks.append(hosting.SharedHook(hook))
+        self.worker_hooks.append(SharedHook(hook))
         return hook
 
     def lifespan(
-        self, own: hosting.Lifespan | None = None, /, *, worker: bool = True, **options: Unpack[hosting.WorkerOptions]
+        self, own: hosting.Lifespan | None = None, /, *, worker: bool = True, **options: Unpack[WorkerOptions]
     ) -> hosting.Lifespan:
         """For `FastAPI(lifespan=…)` and Starlette: keeps the app open, with a worker unless `worker` is false.
 
@@ -229,7 +233,7 @@ class Queuety:
         return hosting.lifespan(self, own, worker, options)
 
     def cleanup_ctx(
-        self, *, worker: bool = True, **options: Unpack[hosting.WorkerOptions]
+        self, *, worker: bool = True, **options: Unpack[WorkerOptions]
     ) -> Callable[[Any], AsyncIterator[None]]:
         """The same as `lifespan`, for aiohttp's `web_app.cleanup_ctx.append(…)`."""
         lifespan = self.lifespan(worker=worker, **options)

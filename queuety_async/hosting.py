@@ -1,36 +1,27 @@
-"""Living in someone else's process: web frameworks' lifespans, and the hooks that run beside a worker."""
+"""Runs an app, and a worker with it, for the lifespan of a web application."""
 
 from __future__ import annotations
 
-import asyncio
 import inspect
-import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, Protocol
 
-import anyio
-
-from .checks import Duration
-
-if TYPE_CHECKING:
-    from .app import Queuety
-
-log = logging.getLogger("queuety_async")
+from .worker import Worker, WorkerOptions
 
 Lifespan = Callable[[Any], AbstractAsyncContextManager[Any]]
 
 
-class WorkerOptions(TypedDict, total=False):
-    """The keywords of `Queuety.worker`."""
+class Hosted(Protocol):
+    """What a lifespan needs of the app."""
 
-    queues: Iterable[str] | None
-    concurrency: int
-    job_timeout: Duration
-    shutdown_grace: Duration
+    async def __aenter__(self) -> object: ...
+    async def __aexit__(self, *_: object) -> None: ...
+    @property
+    def worker(self) -> Callable[..., Worker]: ...
 
 
-def lifespan(app: Queuety, own: Lifespan | None, with_worker: bool, options: WorkerOptions) -> Lifespan:
+def lifespan(app: Hosted, own: Lifespan | None, with_worker: bool, options: WorkerOptions) -> Lifespan:
     if not isinstance(with_worker, bool):
         raise TypeError(f"worker must be True or False, not {with_worker!r}; its options are keywords beside it")
     if options and not with_worker:
@@ -58,56 +49,3 @@ def _as_lifespan(own: Any) -> Lifespan:
             "write lifespan=app.lifespan(), or lifespan=app.lifespan(your_lifespan)"
         ) from None
     return asynccontextmanager(own) if inspect.isasyncgenfunction(own) else own
-
-
-class SharedHook:
-    """Runs a hook once for all of an app's workers: from the first one's start to the last one's end.
-
-    The hook has a task of its own, so it may hold a task group or a cancel scope across its `yield`.
-    """
-
-    def __init__(self, hook: Callable[[Queuety], AsyncIterator[None]]) -> None:
-        if not inspect.isasyncgenfunction(hook):
-            raise TypeError(
-                f"worker_lifespan decorates an `async def` that takes the app and yields once, not {hook!r}"
-            )
-        self._hook = asynccontextmanager(hook)
-        self._name = getattr(hook, "__qualname__", repr(hook))
-        self._users = 0
-        self._task: asyncio.Task[None] | None = None
-
-    @asynccontextmanager
-    async def __call__(self, app: Queuety) -> AsyncIterator[None]:
-        while self._users == 0 and self._task is not None and not self._task.done():
-            await asyncio.wait([self._task])  # It is still stopping.
-        if self._users == 0:
-            self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            self._stop = asyncio.Event()
-            self._task = asyncio.create_task(self._run(app), name=self._name)
-        assert self._task is not None
-        task = self._task
-        self._users += 1
-        try:
-            await asyncio.wait([self._started, task], return_when=asyncio.FIRST_COMPLETED)
-            if not self._started.done():
-                task.result()
-            yield
-        finally:
-            self._users -= 1
-            if self._users == 0:
-                self._stop.set()
-                with anyio.CancelScope(shield=True):
-                    if self._started.done():
-                        await task
-                    elif task.cancel():
-                        await asyncio.wait([task])
-
-    async def _run(self, app: Queuety) -> None:
-        try:
-            async with self._hook(app):
-                self._started.set_result(None)
-                await self._stop.wait()
-        except Exception:
-            if self._started.done() and not self._stop.is_set():
-                log.exception("the worker_lifespan %s failed while its worker runs", self._name)
-            raise

@@ -14,10 +14,10 @@ import anyio
 
 from .admin import Admin, QueueInfo
 from .app import Queuety
-from .checks import printable, whole_number
-from .context import JobContext, open_apps
-from .errors import ConfigurationError, QueuetyError, Signal
-from .info import Status
+from .core.checks import printable, whole_number
+from .core.context import JobContext, open_apps
+from .core.errors import ConfigurationError, QueuetyError, Signal
+from .core.info import Status
 from .worker.outcome import Outcome
 
 try:

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from .app import Queuety
-from .checks import printable
-from .context import JobContext, current_job
-from .job import Job, Next
+from .core.checks import printable
+from .core.context import JobContext, current_job
+from .core.job import Job, Next
 from .worker.outcome import Outcome, format_error, message_of
 
 try:

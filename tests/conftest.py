@@ -5,7 +5,9 @@ import asyncpg
 import pytest
 
 from queuety_async import Queuety
+from queuety_async.admin import Admin
 
+from .rig import Proxy, Server
 from .support import Journal, Workers
 
 
@@ -57,3 +59,28 @@ def workers(app, journal, request, tmp_path):
     workers = Workers(app, request.module.__name__, tmp_path)
     yield workers
     workers.stop()
+
+
+@pytest.fixture
+def admin(app):
+    return Admin(app)
+
+
+@pytest.fixture
+async def connection(app, dsn):
+    connection = await asyncpg.connect(dsn)
+    yield connection
+    connection.terminate()
+
+
+@pytest.fixture
+def server():
+    """A PostgreSQL server of the test's own, which it may stop or crash."""
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+async def proxy(server):
+    async with Proxy(server) as proxy:
+        yield proxy

@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from ..checks import MAX_COUNT, MAX_ID, Duration, key_of, name_of, printable, seconds_of, whole_number
-from ..errors import QueuetyError
+from ..app import Queuety
+from ..core.checks import MAX_COUNT, MAX_ID, Duration, key_of, name_of, printable, seconds_of, whole_number
+from ..core.errors import QueuetyError
+from ..core.gates import Gate
+from ..core.info import Status
 from ..flows import FlowInfo, flow_of, recent_flows
-from ..gates import Gate
-from ..info import Status
 from ..schedules import ScheduleInfo, list_schedules
 from ..worker.session import SILENCE
 from .records import JobDetail, JobPage, JobSummary, Limit, LimitPage, QueueInfo, Throughput, WorkerInfo
 from .scans import Scans
-
-if TYPE_CHECKING:
-    from ..app import Queuety
 
 BATCH = 1000
 MAX_PAGE = 10_000

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime
 
+from ..core.gates import rule_in_words
+from ..core.info import JobInfo, Status
 from ..flows import FlowInfo
-from ..gates import rule_in_words
-from ..info import JobInfo, Status
 
 
 @dataclass(frozen=True)

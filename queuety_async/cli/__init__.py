@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from ..checks import printable
-from ..errors import QueuetyError
+from ..core.checks import printable
+from ..core.errors import QueuetyError
 from .actions import cancel, pause, purge, resume, retry
 from .dashboard import dashboard
 from .dispatch import dispatch

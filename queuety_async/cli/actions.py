@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from ..admin import Admin, NotFound
-from ..errors import JobNotFound
-from ..info import Status
+from ..core.errors import JobNotFound
+from ..core.info import Status
 from .common import ask, database_options, duration, filter_options
 from .output import counted
 

@@ -16,8 +16,8 @@ import click
 
 from ..admin import Admin
 from ..app import Queuety
-from ..checks import printable
-from ..postgres.sql import Sql
+from ..core.checks import printable
+from ..postgres.statements import Sql
 
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")

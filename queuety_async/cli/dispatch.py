@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from ..app import Queuety
-from ..job import DispatchOptions, Job, registry
-from ..ref import JobRef
-from ..rows import Options
+from ..client.ref import JobRef
+from ..client.rows import Options
+from ..core.job import Job, registry
+from ..core.options import DispatchOptions
 from .common import database_options, duration, json_option, load_app
 from .fields import read_job
 from .output import counted, print_json

@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
-from ..job import Job
-from ..payload import decode, encode_job
+from ..core.job import Job
+from ..core.payload import decode, encode_job
 
 _EXPECTED = """expected one whole JSON object, such as {"user_id": 7} (jq -c '.[]' turns an array into lines)"""
 

@@ -9,8 +9,8 @@ import click
 import msgspec
 
 from ..admin import JobSummary
+from ..core.info import JobInfo, Status
 from ..flows import FlowInfo
-from ..info import JobInfo, Status
 from .common import F, ask, database_options, filter_options, json_option
 from .output import moment, print_block, print_fields, print_json, print_table, relative
 from .overview import holders, opening

@@ -5,7 +5,7 @@ import asyncio
 import click
 
 from ..app import Queuety
-from ..postgres.sql import Sql
+from ..postgres.statements import Sql
 from .common import database_options
 
 

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 import click
 import msgspec
 
-from ..checks import MAX_COUNT, printable
+from ..core.checks import MAX_COUNT, printable
 
 STYLES = {
     "waiting": "yellow",

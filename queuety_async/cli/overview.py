@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from ..admin import Admin, Limit, QueueInfo, WorkerInfo
-from ..checks import printable
-from ..info import Status
+from ..core.checks import printable
+from ..core.info import Status
 from .common import ask, database_options, json_option
 from .output import counted, moment, print_json, print_table, relative, span
 

@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from ..admin import Admin, NotFound, QueueInfo
-from ..checks import MAX_COUNT, whole_number
-from ..info import Status
+from ..core.checks import MAX_COUNT, whole_number
+from ..core.info import Status
 from .render import render, url
 
 PAGE = 50

@@ -13,8 +13,8 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from ..checks import printable
-from ..info import Status
+from ..core.checks import printable
+from ..core.info import Status
 
 MAX_TEXT = 100_000
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import uvicorn
 
 from ..app import Queuety
-from ..errors import ConfigurationError
+from ..core.errors import ConfigurationError
 from .access import Token
 from .site import Dashboard
 

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..admin import Admin
 from ..app import Queuety
-from ..errors import QueuetyError
+from ..core.errors import QueuetyError
 from . import actions, pages
 from .access import Authorize, Guard
 from .render import render

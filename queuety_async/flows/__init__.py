@@ -1,6 +1,6 @@
 """Chains and batches. Python stores and reads them; triggers in the database move them on."""
 
-from .define import Batch, Chain, Flow, FlowOptions
+from .define import Batch, Chain, Flow
 from .ref import FlowInfo, FlowNotFound, FlowRef, FlowStatus, current_batch, flow_of, recent_flows
 
 __all__ = [
@@ -9,7 +9,6 @@ __all__ = [
     "Flow",
     "FlowInfo",
     "FlowNotFound",
-    "FlowOptions",
     "FlowRef",
     "FlowStatus",
     "current_batch",

@@ -3,36 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack, cast
+from typing import Any, ClassVar, Unpack, cast
 
-from ..checks import Duration, known_options, name_of
-from ..context import current_app
-from ..dispatch import CHUNK_BYTES, CHUNK_ROWS
-from ..errors import PayloadError
-from ..job import DispatchOptions, Job
+from ..client.client import Client
+from ..client.dispatch import CHUNK_BYTES, CHUNK_ROWS
+from ..client.rows import KEY, NO_OPTIONS, PAYLOAD, Options, Row
+from ..core.checks import known_options, name_of
+from ..core.context import current_app
+from ..core.errors import PayloadError
+from ..core.job import Job
+from ..core.options import DispatchOptions, StartOptions
 from ..postgres import callers
-from ..postgres.link import QUERY_TIMEOUT
-from ..rows import KEY, NO_OPTIONS, PAYLOAD, Options, Row
+from ..postgres.connection import QUERY_TIMEOUT
 from .ref import FlowRef
-
-if TYPE_CHECKING:
-    from ..app import Queuety
 
 # A flow is one statement, so that it is all or nothing even on a caller's autocommit connection.
 # At four bytes a character, this still fits in the largest message that PostgreSQL takes.
 MAX_CHARACTERS = 200_000_000
-
-
-class FlowOptions(TypedDict, total=False):
-    """The keywords of a chain's or a batch's `dispatch`. They mean what they do for a job."""
-
-    queue: str | None
-    priority: int | None
-    max_attempts: int | None
-    delay: Duration | None
-    at: datetime | None
-    connection: Any
 
 
 class Flow:
@@ -54,16 +41,17 @@ class Flow:
         self.callbacks: dict[str, Job] = {}
         self.allow_failures = False
 
-    async def dispatch(self, **options: Unpack[FlowOptions]) -> FlowRef:
+    async def dispatch(self, **options: Unpack[StartOptions]) -> FlowRef:
         """Store all of it or none through the open app, and return once it is committed.
 
         The options apply to every job, and not to callbacks. Raises what `Queuety.dispatch` raises.
         """
-        return await current_app().dispatch_flow(self, **options)
+        ref: FlowRef = await current_app().dispatch_flow(self, **options)
+        return ref
 
-    def rows(self, options: FlowOptions, trace: str | None = None) -> list[Row]:
+    def rows(self, options: StartOptions, trace: str | None = None) -> list[Row]:
         """The jobs and then the callbacks, checked and encoded."""
-        known_options(f"a {self.kind}", options, FlowOptions)
+        known_options(f"a {self.kind}", options, StartOptions)
         checked = Options(cast(DispatchOptions, options))
         rows = [checked.row(job, trace) for job in self.jobs]
         rows += [NO_OPTIONS.row(job, trace) for job in self.callbacks.values()]
@@ -74,21 +62,21 @@ class Flow:
             )
         return rows
 
-    async def store(self, app: Queuety, options: FlowOptions) -> FlowRef:
-        """The work of `Queuety.dispatch_flow`."""
-        rows = self.rows(options, app.trace_hook() if app.trace_hook else None)
+    async def store(self, client: Client, options: StartOptions, trace: str | None) -> tuple[int, list[int]]:
+        """The work of `Queuety.dispatch_flow`. Returns the ids of the flow and of its jobs."""
+        rows = self.rows(options, trace)
         columns = [[row[n] for row in rows] for n in range(KEY)]
         arguments = self.kind, self.name, self.allow_failures, list(self.callbacks), *columns
 
         async def insert(connection: Any) -> Any:
-            return await callers.fetch_row(connection, app.db.sql["enqueue_flow"], *arguments)
+            return await callers.fetch_row(connection, client.db.sql["enqueue_flow"], *arguments)
 
         if (connection := options.get("connection")) is not None:
             id, job_ids = await insert(connection)
         else:
             timeout = QUERY_TIMEOUT + len(rows) / CHUNK_ROWS + _size(rows) / CHUNK_BYTES
-            id, job_ids = await app.dispatcher.commit(insert, timeout)
-        return FlowRef(app, id, job_ids)
+            id, job_ids = await client.dispatcher.commit(insert, timeout)
+        return id, job_ids
 
 
 class Chain(Flow):

@@ -9,17 +9,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import msgspec
 
-from ..checks import MAX_ID, Duration, seconds_of, whole_number
-from ..context import current_job
-from ..errors import DatabaseError, QueuetyError
-from ..ref import JobRef
-
-if TYPE_CHECKING:
-    from ..app import Queuety
+from ..client.ref import JobRef, Source
+from ..core.checks import MAX_ID, Duration, seconds_of, whole_number
+from ..core.context import current_job
+from ..core.errors import DatabaseError, QueuetyError
 
 
 class FlowNotFound(QueuetyError, LookupError):
@@ -70,7 +67,7 @@ class FlowInfo:
 class FlowRef:
     """A handle on a dispatched chain or batch. Its methods raise `FlowNotFound` if that is not there."""
 
-    def __init__(self, app: Queuety, id: int, job_ids: Sequence[int] | None = None) -> None:
+    def __init__(self, app: Source, id: int, job_ids: Sequence[int] | None = None) -> None:
         self._app = app
         self.id = whole_number("the id of a chain or batch", id, 0, MAX_ID)
         self._job_ids = job_ids
@@ -83,7 +80,7 @@ class FlowRef:
         """Its jobs, in the order given. Only the ref that `dispatch` returned has them; others have `job_ids()`."""
         if self._job_ids is None:
             raise AttributeError("only the ref that dispatch() returned has .jobs: use `await ref.job_ids()`")
-        return [self._app.job(id) for id in self._job_ids]
+        return [JobRef(self._app, id) for id in self._job_ids]
 
     async def job_ids(self, *, after: int = 0, limit: int = 1_000_000) -> list[int]:
         """The ids of its jobs in order, from the first that is greater than `after`. Some may have been pruned."""
@@ -133,24 +130,24 @@ class FlowRef:
 async def current_batch() -> FlowInfo:
     """The batch that the running job is a member or a callback of. Raises `LookupError` if there is none."""
     job = current_job()
-    info = await flow_of(job.app, job.id)
+    info = await flow_of(cast(Source, job.app), job.id)
     if info is None or info.kind != "batch":
         raise FlowNotFound(f"job {job.id} is not part of a batch: current_batch() is for its jobs and callbacks")
     return info
 
 
-async def flow_of(app: Queuety, job_id: int) -> FlowInfo | None:
+async def flow_of(app: Source, job_id: int) -> FlowInfo | None:
     """The chain or batch that a job is a member or a callback of, if any."""
-    ((id,),) = await app.db.fetch("flow_of", app.job(job_id).id)
+    ((id,),) = await app.db.fetch("flow_of", whole_number("a job's id", job_id, 0, MAX_ID))
     return None if id is None else next(iter(await _read(app, id, id, 1)), None)
 
 
-async def recent_flows(app: Queuety, *, limit: int = 50, before: int | None = None) -> list[FlowInfo]:
+async def recent_flows(app: Source, *, limit: int = 50, before: int | None = None) -> list[FlowInfo]:
     """Chains and batches, newest first. For the next page, pass the last one's id as `before`."""
     highest = MAX_ID if before is None else whole_number("before", before, 0, MAX_ID) - 1
     return await _read(app, 0, highest, whole_number("limit", limit))
 
 
-async def _read(app: Queuety, lowest: int, highest: int, limit: int) -> list[FlowInfo]:
+async def _read(app: Source, lowest: int, highest: int, limit: int) -> list[FlowInfo]:
     rows = await app.db.fetch("flows", lowest, highest, limit)
     return [msgspec.convert({**row, "callbacks": msgspec.json.decode(row["callbacks"])}, FlowInfo) for row in rows]

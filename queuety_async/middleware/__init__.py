@@ -1,6 +1,6 @@
 """The built-in middleware. Each uses only what a user's own could use."""
 
-from ..errors import JobTimeout, LockExpired
+from ..core.errors import JobTimeout, LockExpired
 from .bury_on import BuryOn
 from .concurrency_limited import ConcurrencyLimited
 from .rate_limited import RateLimited, RateLimitExceeded

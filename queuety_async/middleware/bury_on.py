@@ -2,9 +2,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..checks import exception_types
-from ..errors import Bury, is_failure
-from ..job import Job, Next
+from ..core.checks import exception_types
+from ..core.errors import Bury, is_failure
+from ..core.job import Job, Next
 from .pipeline import transparent
 
 

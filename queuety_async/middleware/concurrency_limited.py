@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..checks import key_of, whole_number
-from ..context import current_job
-from ..gates import Gate, Wait, shared_gate
-from ..job import Job, Next
+from ..core.checks import key_of, whole_number
+from ..core.context import current_job
+from ..core.gates import Gate, Wait, shared_gate
+from ..core.job import Job, Next
 from .pipeline import transparent
 
 

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from ..errors import Defer, Skip, is_failure
-from ..job import Job, Middleware, Next
+from ..core.errors import Defer, Skip, is_failure
+from ..core.job import Job, Middleware, Next
+from ..core.layers import entry_of
 
 Handle = TypeVar("Handle", bound=Callable[..., Awaitable[Any]])
 
@@ -16,23 +17,6 @@ def transparent(handle: Handle) -> Handle:
     """Mark a `handle` that never swallows a deferral or a skip, which spares the pipeline watching it."""
     handle.__dict__["transparent"] = True
     return handle
-
-
-def entry_of(layer: Any) -> Callable[[Job, Next], Awaitable[object]]:
-    """What to call for a layer. Raises `TypeError` if it is not a middleware."""
-    if isinstance(layer, type):
-        raise TypeError(f"middleware must be an instance: write {layer.__name__}(…), not {layer.__name__}")
-    entry: Callable[[Job, Next], Awaitable[object]] = getattr(layer, "handle", layer)
-    if not callable(entry):
-        raise TypeError(f"middleware must be `async def f(job, next)`, or have such a `handle`, not {layer!r}")
-    return entry
-
-
-def layers_of(job: Job, outer: Sequence[Middleware]) -> Sequence[Middleware]:
-    own = job.middleware()
-    if not isinstance(own, list | tuple):
-        raise TypeError(f"{type(job).__qualname__}.middleware() must return a list, not {own!r}")
-    return [*outer, *own] if outer else own
 
 
 class Pipeline:

@@ -4,11 +4,11 @@ import asyncio
 from datetime import timedelta
 from typing import Any
 
-from ..checks import exception_types, key_of, seconds_of, whole_number
-from ..context import current_job
-from ..errors import Bury, is_failure
-from ..gates import Gate, Wait, shared_gate
-from ..job import Job, Next
+from ..core.checks import exception_types, key_of, seconds_of, whole_number
+from ..core.context import current_job
+from ..core.errors import Bury, is_failure
+from ..core.gates import Gate, Wait, shared_gate
+from ..core.job import Job, Next
 from .pipeline import transparent
 
 

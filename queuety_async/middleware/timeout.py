@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..checks import Duration, seconds_of
-from ..context import current_job
-from ..errors import JobTimeout
-from ..job import Job, Next
+from ..core.checks import Duration, seconds_of
+from ..core.context import current_job
+from ..core.errors import JobTimeout
+from ..core.job import Job, Next
 from .pipeline import transparent
 
 

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..checks import key_of
-from ..context import current_job
-from ..errors import Skip
-from ..gates import Gate, Wait
-from ..job import Job, Next
+from ..core.checks import key_of
+from ..core.context import current_job
+from ..core.errors import Skip
+from ..core.gates import Gate, Wait
+from ..core.job import Job, Next
 from .pipeline import transparent
 
 _RETRY_AFTER = 0.25

@@ -3,11 +3,11 @@ from __future__ import annotations
 from time import monotonic
 from typing import Any
 
-from ..checks import Duration, key_of, seconds_of
-from ..context import current_job
-from ..errors import Defer, LockExpired, Skip
-from ..gates import Gate, Wait
-from ..job import Job, Next
+from ..core.checks import Duration, key_of, seconds_of
+from ..core.context import current_job
+from ..core.errors import Defer, LockExpired, Skip
+from ..core.gates import Gate, Wait
+from ..core.job import Job, Next
 from .pipeline import transparent
 
 

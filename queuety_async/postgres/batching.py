@@ -10,8 +10,8 @@ import contextvars
 from collections.abc import Awaitable, Callable
 
 
-class Pump:
-    """Calls `flush` in a task of its own after each `kick`, never two at once.
+class Batcher:
+    """Calls `flush` in a task of its own after each `wake`, never two at once.
 
     Callers leave their work where `flush` finds it, so cancelling a caller cancels no statement.
     """
@@ -20,22 +20,22 @@ class Pump:
         self._flush = flush
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
-        self._kicked = False
+        self._woken = False
         self._stopped = False
 
     @property
     def is_idle(self) -> bool:
         return self._task is None
 
-    def kick(self) -> None:
-        self._kicked = True
+    def wake(self) -> None:
+        self._woken = True
         if self._task is None and not self._stopped:
             self._task = self._loop.create_task(self._run(), context=contextvars.Context())
 
     async def _run(self) -> None:
         try:
-            while self._kicked:
-                self._kicked = False
+            while self._woken:
+                self._woken = False
                 await self._flush()
         finally:
             self._task = None

@@ -9,7 +9,7 @@ from typing import Any
 import asyncpg
 from asyncpg.pool import PoolConnectionProxy
 
-from ..errors import ConfigurationError
+from ..core.errors import ConfigurationError
 
 
 async def fetch_row(connection: Any, text: str, *args: Any, needs_transaction: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""An app's way to its database: a small pool for short statements, and links for long-lived use."""
+"""An app's way to its database: a small pool for short statements, and connections for a part to keep."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import asyncpg
 
-from ..errors import ConfigurationError, DatabaseError
-from .link import QUERY_TIMEOUT, Address, Link
-from .sql import Sql
+from ..core.errors import ConfigurationError, DatabaseError
+from .connection import QUERY_TIMEOUT, Address, Connection
+from .statements import Sql
 
 T = TypeVar("T")
 
@@ -25,15 +25,15 @@ class Database:
         self.sql = sql
         self.address = Address(dsn)
         self.direct = Address(direct_dsn) if direct_dsn else self.address
-        self._links = [self.link() for _ in range(POOL_SIZE)]
-        self._idle: asyncio.LifoQueue[Link] = asyncio.LifoQueue()
+        self._pool = [self.connection() for _ in range(POOL_SIZE)]
+        self._idle: asyncio.LifoQueue[Connection] = asyncio.LifoQueue()
         self._closed = False
-        for link in self._links:
-            self._idle.put_nowait(link)
+        for pooled in self._pool:
+            self._idle.put_nowait(pooled)
 
-    def link(self, *, direct: bool = False, timeout: float = QUERY_TIMEOUT) -> Link:
+    def connection(self, *, direct: bool = False, timeout: float = QUERY_TIMEOUT) -> Connection:
         """A connection for the caller to keep, and close."""
-        return Link(self.direct if direct else self.address, self.sql, timeout=timeout)
+        return Connection(self.direct if direct else self.address, self.sql, timeout=timeout)
 
     async def fetch(self, query: str, *args: Any, timeout: float | None = None) -> list[asyncpg.Record]:
         """Run the named statement from `queries/` on a pooled connection, and again if it loses a deadlock."""
@@ -59,15 +59,15 @@ class Database:
             )
 
     async def run(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
-        link = await self._wait_for_link() if self._idle.empty() else self._idle.get_nowait()
+        pooled = await self._wait_for_connection() if self._idle.empty() else self._idle.get_nowait()
         try:
             if self._closed:
                 raise ConfigurationError("the app has been closed")
-            return await link.run(work, timeout)
+            return await pooled.run(work, timeout)
         finally:
-            self._idle.put_nowait(link)
+            self._idle.put_nowait(pooled)
 
-    async def _wait_for_link(self) -> Link:
+    async def _wait_for_connection(self) -> Connection:
         try:
             async with asyncio.timeout(QUERY_TIMEOUT):
                 return await self._idle.get()
@@ -78,5 +78,5 @@ class Database:
 
     def close(self) -> None:
         self._closed = True
-        for link in self._links:
-            link.close()
+        for pooled in self._pool:
+            pooled.close()

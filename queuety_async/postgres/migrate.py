@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncpg
 
-from ..checks import printable
-from ..errors import ConfigurationError
+from ..core.checks import printable
+from ..core.errors import ConfigurationError
 from .database import Database
-from .sql import Sql
+from .statements import Sql
 
 _TIMEOUT = 600
 

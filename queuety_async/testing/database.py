@@ -14,12 +14,12 @@ from unittest.mock import patch
 import asyncpg
 
 from ..app import Queuety
-from ..checks import Duration, seconds_of
-from ..context import open_apps
-from ..errors import ConfigurationError
-from ..hosting import WorkerOptions
-from ..job import registry
-from ..postgres.sql import Sql
+from ..core.checks import Duration, seconds_of
+from ..core.context import open_apps
+from ..core.errors import ConfigurationError
+from ..core.job import registry
+from ..postgres.statements import Sql
+from ..worker import WorkerOptions
 
 PAUSE = 0.005
 

@@ -10,13 +10,14 @@ from typing import Any, NoReturn, Self, TypeVar, Unpack
 from unittest.mock import patch
 
 from ..app import Queuety
-from ..context import stand_ins
-from ..errors import ConfigurationError
-from ..flows import Flow, FlowOptions, FlowRef
-from ..job import DispatchOptions, Job
-from ..payload import decode
-from ..ref import JobRef
-from ..rows import PAYLOAD, Options, Row
+from ..client.ref import JobRef
+from ..client.rows import PAYLOAD, Options, Row
+from ..core.context import stand_ins
+from ..core.errors import ConfigurationError
+from ..core.job import Job
+from ..core.options import DispatchOptions, StartOptions
+from ..core.payload import decode
+from ..flows import Flow, FlowRef
 from ..worker import Worker
 
 T = TypeVar("T", bound=Job)
@@ -55,14 +56,14 @@ class FakeQueue:
             checked = Options(options)
             return [app.job(id) for id in self._record([(job, checked.row(job, None)) for job in jobs], options)]
 
-        async def dispatch_flow(app: Queuety, flow: Flow, **options: Unpack[FlowOptions]) -> FlowRef:
+        async def dispatch_flow(app: Queuety, flow: Flow, **options: Unpack[StartOptions]) -> FlowRef:
             # The rows of its callbacks come last, and are not dispatched yet.
             ids = self._record(zip(flow.jobs, flow.rows(options), strict=False), options)
             self.flows.append(flow)
             return FlowRef(app, len(self.flows), ids)
 
         recorders: dict[str, Any] = {each.__name__: each for each in (dispatch, dispatch_many, dispatch_flow)}
-        self._undo.enter_context(patch.multiple(Queuety, _open=_do_nothing, _opened=_no_database, **recorders))
+        self._undo.enter_context(patch.multiple(Queuety, _open=_do_nothing, client=property(_no_database), **recorders))
         self._undo.enter_context(patch.multiple(Worker, __aenter__=_open_app_only, __aexit__=_close_app_only))
         stand_ins.append(Queuety())
         self._undo.callback(stand_ins.pop)

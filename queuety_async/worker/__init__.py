@@ -2,6 +2,6 @@
 
 from .executor import Observer
 from .outcome import Outcome
-from .service import Worker
+from .service import Worker, WorkerOptions
 
-__all__ = ["Observer", "Outcome", "Worker"]
+__all__ = ["Observer", "Outcome", "Worker", "WorkerOptions"]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from time import monotonic
 
-from ..job import registry
-from ..postgres.batching import Pump
-from ..postgres.link import Link
+from ..core.job import registry
+from ..core.service import Alarm, Backoff
+from ..postgres.batching import Batcher
+from ..postgres.connection import Connection
 from .executor import Executor
 from .lanes import Head, Lanes, read_heads
 from .ledger import Ledger
-from .routine import Alarm, Backoff
 from .run import Run
 from .session import Session
 
@@ -28,7 +28,7 @@ LOOK_FOR_STRAYS_AFTER = (0, 3, 10, 30, 60, 120, 300, 900)
 
 class Claimer:
     def __init__(
-        self, link: Link, queues: list[str] | None, session: Session, executor: Executor, ledger: Ledger
+        self, link: Connection, queues: list[str] | None, session: Session, executor: Executor, ledger: Ledger
     ) -> None:
         self._link = link
         self._queues = queues
@@ -44,22 +44,22 @@ class Claimer:
         self._stopping = False
         self.has_surveyed = False
         """Until then, a job that is announced could be claimed ahead of older ones that were not."""
-        self.pump = Pump(self._flush)
-        self._alarm = Alarm(self.pump.kick)
+        self.batcher = Batcher(self._flush)
+        self._alarm = Alarm(self.batcher.wake)
 
     def note(self, head: Head) -> None:
         if self._queues is None or head.queue in self._queues:
             self._lanes.note(head)
-            self.pump.kick()
+            self.batcher.wake()
 
-    async def survey(self, link: Link) -> float:
+    async def survey(self, link: Connection) -> float:
         """Look at every lane from its start, in case a notification was missed."""
         began = monotonic()
         ((heads, self._suspects_due, wake_in),) = await link.fetch("survey", list(registry), self._queues)
         for head in read_heads(heads or "[]"):
             self._lanes.note(head)
         self.has_surveyed = True
-        self.pump.kick()
+        self.batcher.wake()
         self._ledger.sweep_in(wake_in)
         # Behind an old snapshot the start of the index is all dead rows, and the survey must not take over.
         return min(max(1, 20 * (monotonic() - began)), 30)
@@ -77,7 +77,7 @@ class Claimer:
             self._stray_checks = [monotonic() + delay for delay in LOOK_FOR_STRAYS_AFTER]
             self._limit = max(self._limit // 4, 1)
             await self._backoff.failed(error)
-            self.pump.kick()
+            self.batcher.wake()
         else:
             self._backoff.succeeded()
 
@@ -115,7 +115,7 @@ class Claimer:
         not_before = 0 if len(rows) == wanted else 0.002 if rows else 0.02
         for head in read_heads(last["payload"] or "[]"):
             self._lanes.note(head, not_before)
-        self.pump.kick()
+        self.batcher.wake()
 
         runs = [] if self._stopping else self._executor.start(rows)
         if runs:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from ..core.service import Alarm, Service
 from .claimer import Claimer
 from .executor import Executor
 from .lanes import Head
 from .ledger import Ledger
-from .routine import Alarm, Routine
 from .session import BEAT_EVERY, Session
 from .watchdog import Watchdog
 
@@ -37,30 +37,30 @@ class Crew:
     def __init__(self, app: Queuety, queues: list[str] | None, concurrency: int, job_timeout: float) -> None:
         db = app.db
         self._retention = app.retention
-        self._links = [db.link(timeout=BULK_TIMEOUT) for _ in range(3)]
+        self._links = [db.connection(timeout=BULK_TIMEOUT) for _ in range(3)]
         claims, writes, self._chores = self._links
         self.session = Session(db, queues, concurrency, self)
         self.ledger = Ledger(writes, self.session)
         self.executor = Executor(app, concurrency, job_timeout, self._chores, self.session, self.ledger)
         self.claimer = Claimer(claims, queues, self.session, self.executor, self.ledger)
-        self.executor.on_free_slot = self.ledger.on_recorded = self.claimer.pump.kick
+        self.executor.on_free_slot = self.ledger.on_recorded = self.claimer.batcher.wake
         self._watchdog = Watchdog(db, self.executor)
         self._dead: list[tuple[int, datetime]] = []
         self._audit_again = False
         self._doubt = Alarm(self._stop_holders_if_in_doubt)
 
-        self._heartbeat = Routine("keeping the worker's session", self._beat)
-        self._rescue = Routine("rescuing jobs", self._rescue_dead)
-        self._audit = Routine("checking for cancelled jobs", self._audit_runs)
-        self._survey = Routine("looking for jobs", partial(self.claimer.survey, self._chores))
+        self._heartbeat = Service("keeping the worker's session", self._beat)
+        self._rescue = Service("rescuing jobs", self._rescue_dead)
+        self._audit = Service("checking for cancelled jobs", self._audit_runs)
+        self._survey = Service("looking for jobs", partial(self.claimer.survey, self._chores))
         self._routines = [
             self._heartbeat,
             self._rescue,
             self._audit,
             self._survey,
-            Routine("enforcing job_timeout", self.executor.enforce_deadlines),
-            Routine("looking for orphaned jobs", self._return_orphans),
-            Routine("pruning", self._keep_house),
+            Service("enforcing job_timeout", self.executor.enforce_deadlines),
+            Service("looking for orphaned jobs", self._return_orphans),
+            Service("pruning", self._keep_house),
         ]
         self._stop = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -93,10 +93,10 @@ class Crew:
             case ["due", *head]:
                 self.claimer.note(Head(*head))
             case ["survey"]:
-                self._survey.nudge()
+                self._survey.wake()
             case ["audit"]:
                 self._audit_again = True
-                self._audit.nudge()
+                self._audit.wake()
 
     def on_replaced(self) -> None:
         log.warning("this worker was given up for dead, and starts afresh as worker %s", self.session.id)
@@ -104,10 +104,10 @@ class Crew:
 
     def on_joined(self) -> None:
         self._doubt.set(self.session.trusted_until - monotonic())
-        self.executor.locks.pump.kick()
+        self.executor.locks.batcher.wake()
         self.claimer.has_surveyed = False
-        self._survey.nudge()
-        self._audit.nudge()
+        self._survey.wake()
+        self._audit.wake()
 
     def on_lost(self) -> None:
         if self._stop.is_set():
@@ -115,7 +115,7 @@ class Crew:
         log.warning("the worker's session was lost; reconnecting")
         self.executor.locks.lost()
         self._doubt.set(self.session.trusted_until - monotonic())
-        self._heartbeat.nudge()
+        self._heartbeat.wake()
 
     def _stop_holders_if_in_doubt(self) -> None:
         if not self.session.is_trusted:
@@ -128,7 +128,7 @@ class Crew:
     async def _beat(self) -> float:
         self._dead = await self.session.beat(len(self.executor.running), self.executor.locks.describe())
         if self._dead:
-            self._rescue.nudge()
+            self._rescue.wake()
         return BEAT_EVERY
 
     async def _rescue_dead(self) -> float:
@@ -173,7 +173,7 @@ class Crew:
         self._stop.set()
         self._watchdog.stop()
         self.claimer.stop()
-        await asyncio.gather(self.claimer.pump.stop(), self.executor.locks.pump.stop(), self.ledger.stop())
+        await asyncio.gather(self.claimer.batcher.stop(), self.executor.locks.batcher.stop(), self.ledger.stop())
         if self._task is not None:
             await asyncio.wait([self._task])
         self._doubt.clear()

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ..checks import printable
-from ..gates import Gate, Slot
+from ..core.checks import printable
+from ..core.gates import Gate, Slot
 from .outcome import Return
 
 if TYPE_CHECKING:

@@ -9,12 +9,13 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from ..context import JobContext, running_job
-from ..errors import Bury, DatabaseError, JobTimeout, WorkerLost
-from ..job import Job, registry
-from ..middleware.pipeline import Pipeline, layers_of
-from ..payload import decode
-from ..postgres.link import Link
+from ..core.context import JobContext, running_job
+from ..core.errors import Bury, DatabaseError, JobTimeout, WorkerLost
+from ..core.job import Job, registry
+from ..core.layers import layers_of
+from ..core.payload import decode
+from ..middleware.pipeline import Pipeline
+from ..postgres.connection import Connection
 from .ledger import Ledger
 from .locks import AdvisoryLocks
 from .outcome import Cancel, Outcome, Return, decide, format_error, report
@@ -35,7 +36,7 @@ MAX_LOSSES = 5
 
 class Executor:
     def __init__(
-        self, app: Queuety, concurrency: int, job_timeout: float, link: Link, session: Session, ledger: Ledger
+        self, app: Queuety, concurrency: int, job_timeout: float, link: Connection, session: Session, ledger: Ledger
     ) -> None:
         self.app = app
         self.concurrency = concurrency

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..postgres.batching import Pump
-from ..postgres.link import Link
+from ..core.service import Alarm, Backoff
+from ..postgres.batching import Batcher
+from ..postgres.connection import Connection
 from .desk import Desk
 from .outcome import FINAL, Outcome
-from .routine import Alarm, Backoff
 from .session import Session
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ Entry = tuple["Run", Outcome, str | None]
 
 
 class Ledger:
-    def __init__(self, link: Link, session: Session) -> None:
+    def __init__(self, link: Connection, session: Session) -> None:
         self._link = link
         self._session = session
         self._backoff = Backoff("recording outcomes")
@@ -39,16 +39,16 @@ class Ledger:
         self.unrecorded: set[Run] = set()
         """Every run from its claim until its outcome is committed."""
         self.on_recorded: Callable[[], None] = lambda: None
-        self.pump = Pump(self._flush)
-        self.desk = Desk(self.pump.kick)
+        self.batcher = Batcher(self._flush)
+        self.desk = Desk(self.batcher.wake)
         self._sweep_alarm = Alarm(self._sweep_now)
-        self._progress_alarm = Alarm(self.pump.kick)
+        self._progress_alarm = Alarm(self.batcher.wake)
 
     def record(self, run: Run, outcome: Outcome, error: str | None) -> None:
         (self._finished if outcome.kind in FINAL else self._requeued).append((run, outcome, error))
         if run.woken_by is not None or outcome.gate is not None:
             self.desk.note_departure(run, outcome.gate)
-        self.pump.kick()
+        self.batcher.wake()
 
     def note_progress(self, run: Run, report: object) -> None:
         self._progress[run] = report
@@ -61,7 +61,7 @@ class Ledger:
 
     def _sweep_now(self) -> None:
         self._sweep = True
-        self.pump.kick()
+        self.batcher.wake()
 
     async def _flush(self) -> None:
         finished, requeued, progress, sweep = (
@@ -109,14 +109,14 @@ class Ledger:
         for n, (_, outcome, _) in enumerate(finished):
             if outcome.result is not None and (size := size + len(outcome.result)) > MAX_BATCH_BYTES:
                 self._finished = finished[n:]
-                self.pump.kick()
+                self.batcher.wake()
                 return finished[:n]
         return finished
 
     async def stop(self) -> None:
         self._sweep_alarm.clear()
         self._progress_alarm.clear()
-        await self.pump.stop()
+        await self.batcher.stop()
 
 
 def _columns(entries: list[Entry], third: list[Any], fourth: list[Any]) -> tuple[list[Any] | None, ...]:

@@ -6,10 +6,10 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..checks import printable
-from ..errors import DatabaseError, Defer
-from ..gates import Gate, Slot, hash64
-from ..postgres.batching import Pump
+from ..core.checks import printable
+from ..core.errors import DatabaseError, Defer
+from ..core.gates import Gate, Slot, hash64
+from ..postgres.batching import Batcher
 from .desk import Ask, hand_over, send_back
 from .outcome import Return
 from .session import Session
@@ -32,7 +32,7 @@ class AdvisoryLocks:
         self._asks: list[Ask] = []
         self._unlocks: list[int] = []
         self._afterwards: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
-        self.pump = Pump(self._flush)
+        self.batcher = Batcher(self._flush)
 
     def take(self, run: Run, gate: Gate) -> asyncio.Future[Slot]:
         future = self._new_future()
@@ -40,7 +40,7 @@ class AdvisoryLocks:
             future.set_result(Slot(gate, lambda *_: None))
         else:
             self._asks.append((run, gate, future))
-            self.pump.kick()
+            self.batcher.wake()
         return future
 
     def when_released(self, callback: Callable[..., None], *args: Any) -> None:
@@ -49,7 +49,7 @@ class AdvisoryLocks:
         A lost session may live on in the server, with its locks, until the next one has joined and ended it.
         """
         self._afterwards.append((callback, args))
-        self.pump.kick()
+        self.batcher.wake()
 
     def describe(self) -> list[tuple[str, str, int]]:
         return [(printable(s.gate.kind, 100), printable(s.gate.key, 300), run.id) for run, s in self._held.values()]
@@ -64,7 +64,7 @@ class AdvisoryLocks:
         if id in self._held and self._held[id][1] is slot:
             del self._held[id]
             self._unlocks.append(id ^ self._salt)
-            self.pump.kick()
+            self.batcher.wake()
 
     async def _flush(self) -> None:
         asks, unlocks, afterwards = self._asks, self._unlocks, self._afterwards
@@ -79,7 +79,7 @@ class AdvisoryLocks:
             elif gate.id in wanted:
                 # Its twin may yet be cancelled, or the database fail. It is answered in the next round.
                 self._asks.append(ask)
-                self.pump.kick()
+                self.batcher.wake()
             elif len(self._held) + len(wanted) >= MAX_LOCKS:
                 future.set_exception(Defer(1, f"its worker already holds {MAX_LOCKS:,} advisory locks"))
             else:

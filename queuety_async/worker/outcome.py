@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Literal, cast
 
 import msgspec
 
-from ..checks import printable
-from ..errors import Bury, Defer, PayloadError, Signal, Skip, is_failure
-from ..gates import Gate, Wait
-from ..job import JobOptions, registry
-from ..payload import encode_value
+from ..core.checks import printable
+from ..core.errors import Bury, Defer, PayloadError, Signal, Skip, is_failure
+from ..core.gates import Gate, Wait
+from ..core.job import registry
+from ..core.options import JobOptions
+from ..core.payload import encode_value
 
 if TYPE_CHECKING:
     from .run import Run

@@ -10,11 +10,11 @@ from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from ..checks import Duration, printable, seconds_of
-from ..errors import JobTimeout, Superseded
-from ..gates import Gate, Slot
-from ..job import Job, Middleware
-from ..payload import encode_value
+from ..core.checks import Duration, printable, seconds_of
+from ..core.errors import JobTimeout, Superseded
+from ..core.gates import Gate, Slot
+from ..core.job import Job, Middleware
+from ..core.payload import encode_value
 from ..postgres import callers
 from .outcome import Return
 from .session import GRACE, TRUST_AFTER_BEAT

@@ -7,13 +7,13 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypedDict
 
 import anyio
 
-from ..checks import Duration, name_of, seconds_of, whole_number
-from ..errors import DatabaseError
-from ..job import registry
+from ..core.checks import Duration, name_of, seconds_of, whole_number
+from ..core.errors import DatabaseError
+from ..core.job import registry
 from .crew import Crew
 from .outcome import Outcome
 
@@ -25,6 +25,15 @@ log = logging.getLogger("queuety_async")
 MAX_CONCURRENCY = 100_000
 # After the grace: for cancelled jobs to clean up, for their outcomes to be written, and to sign off.
 CLEAN_UP_FOR, RECORD_FOR, LEAVE_FOR = 2.0, 2.0, 1.0
+
+
+class WorkerOptions(TypedDict, total=False):
+    """The keywords of `Queuety.worker`."""
+
+    queues: Iterable[str] | None
+    concurrency: int
+    job_timeout: Duration
+    shutdown_grace: Duration
 
 
 class Worker:
@@ -120,8 +129,8 @@ class Worker:
         for run in stubborn:
             log.error("%s ignored its cancellation, and is put back while it still runs", run)
             ledger.record(run, Outcome("returned", "its worker shut down", delay=5), None)
-        pumps = ledger.pump, crew.claimer.pump
-        await _until(lambda: not ledger.unrecorded and all(pump.is_idle for pump in pumps), RECORD_FOR)
+        pumps = ledger.batcher, crew.claimer.batcher
+        await _until(lambda: not ledger.unrecorded and all(batcher.is_idle for batcher in pumps), RECORD_FOR)
         if ledger.unrecorded:
             log.error("%d outcomes could not be written, so those jobs will run again", len(ledger.unrecorded))
         # With jobs still running, the worker is left to be rescued, which keeps their locks a little longer.

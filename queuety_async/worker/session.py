@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import asyncpg
 import msgspec
 
-from ..errors import ConfigurationError
-from ..job import registry
+from ..core.errors import ConfigurationError
+from ..core.job import registry
+from ..postgres.connection import CONNECT_TIMEOUT
 from ..postgres.database import Database
-from ..postgres.link import CONNECT_TIMEOUT
 
 BEAT_EVERY = 1.0
 # Others give a worker up once it has looked dead for GRACE: its session gone, or silent for SILENCE.
@@ -35,7 +35,7 @@ class Listener(Protocol):
 class Session:
     def __init__(self, db: Database, queues: list[str] | None, concurrency: int, listener: Listener) -> None:
         self._db = db
-        self._link = db.link(direct=True)
+        self._link = db.connection(direct=True)
         self._profile = queues, concurrency
         self._listener = listener
         self._joined: asyncpg.Connection | None = None

@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from time import monotonic
 
-from ..errors import DatabaseError
+from ..core.errors import DatabaseError
 from ..postgres.database import Database
 from .executor import Executor
 from .session import BEAT_EVERY, SILENCE, TRUST_AFTER_BEAT
@@ -49,7 +49,7 @@ class Watchdog:
         run = next((run for run, its_task in executor.running.copy().items() if its_task is task), None)
         log.warning("%s is blocking the event loop, so no job can go on or be stopped", run or "something")
         until = max(monotonic() + SILENCE, run.deadline if run else monotonic() + executor.job_timeout)
-        link = self._db.link()
+        link = self._db.connection()
         try:
             while (sent_at := monotonic()) < until and not self._stopped.is_set():
                 with suppress(DatabaseError):

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from ..faults.rig import Proxy, dsn_at
-from ..support import Workers, eventually, sql
+from tests.rig import Proxy, dsn_at
+from tests.support import Workers, eventually, sql
 
 
 class Seat:

@@ -1,6 +1,6 @@
 """Takes a safeguard out of one schema, to show that the judge notices."""
 
-from ..support import sql
+from tests.support import sql
 
 # For each safeguard, the functions that have it, and the condition to replace in them.
 SAFEGUARDS = {

@@ -7,9 +7,9 @@ import time
 from contextlib import contextmanager
 
 from queuety_async import DatabaseError
-from queuety_async.postgres.link import QUERY_TIMEOUT
+from queuety_async.postgres.connection import QUERY_TIMEOUT
+from tests.support import sql
 
-from ..support import sql
 from .jobs import Slow
 from .record import Fault
 

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 from queuety_async import Queuety
 from queuety_async.flows import recent_flows
+from tests.rig import Server
 
-from ..faults.rig import Server
 from . import judge, judge_flows, sabotage
 from .fleet import fleet
 from .mix import Mix

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import pytest
 
-from queuety_async.admin import Admin
 from tests.support import EXECUTABLE, ROOT
 
 
@@ -61,8 +60,3 @@ class Cli:
 @pytest.fixture
 def cli(dsn, schema):
     return Cli(dsn, schema)
-
-
-@pytest.fixture
-def admin(app):
-    return Admin(app)

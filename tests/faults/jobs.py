@@ -9,8 +9,7 @@ import asyncpg
 
 from queuety_async import Job, current_job
 from queuety_async.middleware import UniqueJob, WithoutOverlapping
-
-from ..support import eventually, held_until, note, sql
+from tests.support import eventually, held_until, note, sql
 
 
 class Task(Job, max_attempts=1, backoff=0):

@@ -8,8 +8,8 @@ import pytest
 
 from queuety_async import Job, current_job
 from queuety_async.middleware import ConcurrencyLimited, Timeout, UniqueJob, WithoutOverlapping
+from tests.support import counts, eventually, held_until, note, sql
 
-from ..support import counts, eventually, held_until, note, sql
 from .jobs import CLEAN, Task, ended, session_pid
 
 

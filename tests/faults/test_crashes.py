@@ -8,8 +8,8 @@ import time
 import pytest
 
 from queuety_async import Job, current_job
+from tests.support import eventually, has_counts, held_until, note, reaches, sql
 
-from ..support import eventually, has_counts, held_until, note, reaches, sql
 from .jobs import CLEAN, Task, claims_held_up, ended, heartbeats, session_pid
 
 

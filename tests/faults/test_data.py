@@ -7,8 +7,8 @@ import pytest
 
 from queuety_async import Job, NoResult, PayloadError
 from queuety_async.middleware import RateLimited, UniqueJob, WithoutOverlapping
+from tests.support import counts
 
-from ..support import counts
 from .jobs import CLEAN, ended
 
 AWKWARD = {"nul": "a\0b", "surrogate": "a\ud800b", "nan": math.nan}

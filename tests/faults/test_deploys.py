@@ -8,7 +8,8 @@ from textwrap import dedent
 
 import pytest
 
-from ..support import EXECUTABLE, counts, reaches
+from tests.support import EXECUTABLE, counts, reaches
+
 from .jobs import CLEAN, Task, ended
 
 PRELUDE = """

@@ -7,10 +7,10 @@ import asyncpg
 import pytest
 
 from queuety_async import DispatchError, Queuety
+from tests.rig import Proxy
+from tests.support import counts, eventually, has_counts, sql
 
-from ..support import counts, eventually, has_counts, sql
 from .jobs import CLEAN, Task, ended, heartbeats, session_pid
-from .rig import Proxy
 
 
 @pytest.fixture

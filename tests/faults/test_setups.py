@@ -8,10 +8,10 @@ import pytest
 
 from queuety_async import ConfigurationError, Job, Queuety
 from queuety_async.middleware import ConcurrencyLimited, RateLimited
+from tests.rig import PGBOUNCER, PgBouncer, dsn_at
+from tests.support import Workers, counts, eventually, has_counts, note, sql
 
-from ..support import Workers, counts, eventually, has_counts, note, sql
 from .jobs import CLEAN, Task, ended
-from .rig import PGBOUNCER, PgBouncer, dsn_at
 
 
 class Contended(Job, max_attempts=1):

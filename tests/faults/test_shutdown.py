@@ -8,8 +8,8 @@ import time
 import pytest
 
 from queuety_async import Job
+from tests.support import counts, eventually, held_until, note, sql
 
-from ..support import counts, eventually, held_until, note, sql
 from .jobs import CLEAN, Task, claims_held_up, ended, heartbeats
 
 

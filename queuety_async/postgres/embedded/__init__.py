@@ -9,7 +9,7 @@ Three `flock`s in the folder coordinate the processes, since the kernel frees th
 
 import sys
 
-from queuety_async.errors import ConfigurationError
+from queuety_async.core.errors import ConfigurationError
 
 if sys.platform == "win32":
     raise ConfigurationError("The embedded server needs Linux or macOS. Use WSL, or a postgresql:// DSN.")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from queuety_async.errors import ConfigurationError
+from queuety_async.core.errors import ConfigurationError
 
 MAJOR_VERSION = "18"
 START_TIMEOUT = 120  # Seconds; crash recovery counts towards it.

@@ -1,0 +1,126 @@
+"""The `Job` base class, and the registry of the classes that this process has defined."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+from abc import ABCMeta
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, Unpack, dataclass_transform
+
+from .context import current_app
+from .options import ClassOptions, DispatchOptions, JobOptions
+
+if TYPE_CHECKING:
+    from ..client.ref import JobRef
+
+R = TypeVar("R", covariant=True)
+
+Next = Callable[["Job"], Awaitable[Any]]
+
+
+class MiddlewareObject(Protocol):
+    def handle(self, job: Any, next: Next, /) -> Awaitable[object]: ...
+
+
+Middleware = MiddlewareObject | Callable[[Any, Next], Awaitable[object]]
+
+
+class Returns(Protocol[R]):
+    """A job, seen only for the type of its result."""
+
+    def handle(self) -> Coroutine[Any, Any, R]: ...
+
+
+registry: dict[str, type[Job]] = {}
+
+
+class _JobType(ABCMeta):
+    def __setattr__(cls, name: str, value: object) -> None:
+        # A second pass of dataclass() would silently drop what field() said in the first.
+        if name == "__dataclass_params__" and name in vars(cls):
+            raise TypeError(f"{cls.__qualname__} is a Job, and so already a dataclass: remove its @dataclass")
+        super().__setattr__(name, value)
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+class Job(metaclass=_JobType):
+    """Subclass this. The fields, declared as in a dataclass, are the payload.
+
+    Class keywords: `name`, `queue`, `priority` (higher first), `max_attempts`, `backoff` (seconds, a list of them
+    whose last repeats, or a function of the attempt), `retry_for`, `expires`, `block_on_burial`, and the templates
+    `tenant` and `in_order`. Subclasses inherit all but the name. A bad one raises `TypeError` or `ValueError`.
+    """
+
+    __job__: ClassVar[JobOptions] = JobOptions()
+
+    def __init_subclass__(cls, **options: Unpack[ClassOptions]) -> None:
+        if unknown := options.keys() - ClassOptions.__annotations__.keys():
+            raise TypeError(
+                f"{cls.__qualname__} has the unknown option {', '.join(unknown)}: "
+                f"the options are {', '.join(ClassOptions.__annotations__)}"
+            )
+        super().__init_subclass__()
+        _check_methods(cls)
+        fields = [field.name for field in dataclasses.fields(dataclasses.dataclass(cls))]  # type: ignore[arg-type]
+        if options.get("name") is None:
+            options["name"] = _default_name(cls)
+        cls.__job__ = cls.__job__.inherited_by(options, fields)
+        if cls.handle is not Job.handle:
+            _register(cls)
+
+    async def handle(self) -> Any:
+        """Do the work. What it returns is the job's result."""
+        raise NotImplementedError
+
+    async def failed(self, error: BaseException) -> None:
+        """Runs as the job is buried, for whatever cause."""
+
+    def middleware(self) -> Sequence[Middleware]:
+        """The layers around `handle`, outermost first."""
+        return ()
+
+    async def dispatch(self: Returns[R], **options: Unpack[DispatchOptions]) -> JobRef[R]:
+        """Store the job through the open app, and return once it is committed. See `Queuety.dispatch`."""
+        return await current_app().dispatch(self, **options)
+
+
+def _check_methods(cls: type[Job]) -> None:
+    for name in ("handle", "failed", "middleware", "dispatch"):
+        if any(name in inspect.get_annotations(base) for base in cls.__mro__):
+            raise TypeError(f"the field `{name}` of {cls.__qualname__} hides the method Job.{name}: rename it")
+    for name in ("handle", "failed"):
+        if not inspect.iscoroutinefunction(getattr(cls, name)):
+            raise TypeError(
+                f"{cls.__qualname__}.{name} must be `async def`. To run blocking code from it, "
+                "await anyio.to_thread.run_sync(…), or anyio.to_process.run_sync(…) if it is CPU-bound"
+            )
+    if not callable(cls.middleware) or inspect.iscoroutinefunction(cls.middleware):
+        raise TypeError(f"{cls.__qualname__}.middleware must be a plain method that returns a list")
+
+
+def _default_name(cls: type) -> str:
+    """`module.QualName`, where a script goes by the name that it would be imported under."""
+    name, module = cls.__module__, sys.modules.get(cls.__module__)
+    if name in ("__main__", "__mp_main__") and module is not None:
+        if module.__spec__ is not None:
+            name = module.__spec__.name
+        elif file := getattr(module, "__file__", None):
+            path = Path(file).absolute()
+            name = path.stem
+            while ((path := path.parent) / "__init__.py").exists():
+                name = f"{path.name}.{name}"
+    return f"{name}.{cls.__qualname__}"
+
+
+def _register(cls: type[Job]) -> None:
+    # The same class is defined twice by a reload, and by a script that is also imported.
+    other = registry.get(cls.__job__.name)
+    if other is not None and _default_name(other) != _default_name(cls):
+        raise TypeError(
+            f"{_default_name(other)} and {_default_name(cls)} are both named {cls.__job__.name!r}: "
+            "give one of them another name="
+        )
+    registry[cls.__job__.name] = cls

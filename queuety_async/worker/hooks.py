@@ -1,0 +1,67 @@
+"""The hooks that run beside a worker, from its start to its end."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+
+log = logging.getLogger("queuety_async")
+
+
+class SharedHook:
+    """Runs a hook once for all of an app's workers: from the first one's start to the last one's end.
+
+    The hook has a task of its own, so it may hold a task group or a cancel scope across its `yield`.
+    """
+
+    def __init__(self, hook: Callable[[Any], AsyncIterator[None]]) -> None:
+        if not inspect.isasyncgenfunction(hook):
+            raise TypeError(
+                f"worker_lifespan decorates an `async def` that takes the app and yields once, not {hook!r}"
+            )
+        self._hook = asynccontextmanager(hook)
+        self._name = getattr(hook, "__qualname__", repr(hook))
+        self._users = 0
+        self._task: asyncio.Task[None] | None = None
+
+    @asynccontextmanager
+    async def __call__(self, app: Any) -> AsyncIterator[None]:
+        while self._users == 0 and self._task is not None and not self._task.done():
+            await asyncio.wait([self._task])  # It is still stopping.
+        if self._users == 0:
+            self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._stop = asyncio.Event()
+            self._task = asyncio.create_task(self._run(app), name=self._name)
+        assert self._task is not None
+        task = self._task
+        self._users += 1
+        try:
+            await asyncio.wait([self._started, task], return_when=asyncio.FIRST_COMPLETED)
+            if not self._started.done():
+                task.result()
+            yield
+        finally:
+            self._users -= 1
+            if self._users == 0:
+                self._stop.set()
+                with anyio.CancelScope(shield=True):
+                    if self._started.done():
+                        await task
+                    elif task.cancel():
+                        await asyncio.wait([task])
+
+    async def _run(self, app: Any) -> None:
+        try:
+            async with self._hook(app):
+                self._started.set_result(None)
+                await self._stop.wait()
+        except Exception:
+            if self._started.done() and not self._stop.is_set():
+                log.exception("the worker_lifespan %s failed while its worker runs", self._name)
+            raise

@@ -1,0 +1,34 @@
+"""The examples, and the package as it is installed, run the way a user would run them."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from tests.support import ROOT
+
+
+def run(*command, **options):
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=100, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_demo_shows_each_built_in_acting():
+    output = run("examples/demo.py", cwd=ROOT)
+    for guard in "UniqueJob", "RateLimited", "Timeout", "ThrottlesExceptions", "WithoutOverlapping":
+        assert guard in output
+    assert "Imported 1,250 products" in output
+    assert "completed  52" in output
+
+
+def test_a_built_wheel_dispatches_and_drains_outside_the_checkout(tmp_path):
+    run("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    assert (tmp_path / "site/queuety_async/py.typed").exists()
+    shutil.copy(ROOT / "examples/jobs.py", tmp_path)
+    there = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site"), "QUEUETY_DSN": "embedded"}}
+    assert str(tmp_path) in run("-c", "import queuety_async; print(queuety_async.__file__)", **there)
+    assert run("jobs.py", **there) == "Dispatched job 1\n"
+    assert run("-m", "queuety_async", "worker", "--drain", **there) == "Hello, world!\n"
