@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint chaos soak bench
+.PHONY: demo test test-hostile lint chaos soak bench
 
 demo: $(VENV)/embedded.stamp
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest -n 3 $(ARGS)
+
+# The same suite, on servers whose defaults are those of HOSTILE_DEFAULTS in tests/rig.py.
+test-hostile: export QUEUETY_TEST_HOSTILE = 1
+test-hostile: test
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import sys
 import uuid
 from urllib.parse import urlsplit
 
@@ -7,8 +8,26 @@ import pytest
 from queuety_async import Queuety
 from queuety_async.admin import Admin
 
-from .rig import Proxy, Server
+from .rig import HOSTILE, Proxy, Server, connect_patiently
 from .support import Journal, Workers
+
+if HOSTILE:
+
+    @pytest.fixture(scope="session")
+    def queuety_dsn():
+        with Server(max_connections=300) as server:
+            yield server.dsn
+
+    @pytest.fixture(autouse=True)
+    def _patient_test_connections(monkeypatch):
+        """Connections that tests open may wait as long as they like. The product's must see to that themselves."""
+        plain = asyncpg.connect
+
+        def connect(*args, **options):
+            is_a_test = sys._getframe(1).f_globals["__name__"].startswith("tests.")
+            return (connect_patiently if is_a_test else plain)(*args, **options)
+
+        monkeypatch.setattr(asyncpg, "connect", connect)
 
 
 @pytest.fixture(scope="session")

@@ -12,13 +12,31 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import asyncpg
 import psutil
 
 from queuety_async.postgres.embedded.client import _find_postgres
 from queuety_async.postgres.embedded.keeper import copy_programs
 
 HOST = "127.0.0.1"
+SSL_REQUEST = (8).to_bytes(4) + (80877103).to_bytes(4)
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+
+HOSTILE = bool(os.environ.get("QUEUETY_TEST_HOSTILE"))
+"""Whether every server has the defaults below, and a publication of all tables in each database."""
+HOSTILE_DEFAULTS = {
+    "extra_float_digits": "-3",
+    "default_transaction_isolation": "repeatable read",
+    "statement_timeout": "500ms",
+    "lock_timeout": "100ms",
+    "idle_in_transaction_session_timeout": "1s",
+    "idle_session_timeout": "3s",
+    "search_path": '"no such schema"',
+    "DateStyle": "SQL, DMY",
+    "IntervalStyle": "sql_standard",
+    "TimeZone": "Pacific/Chatham",
+    "bytea_output": "escape",
+}
 
 
 def dsn_at(port, user="postgres"):
@@ -101,7 +119,7 @@ class Server(_Daemon):
     The programs are those in the folder QUEUETY_TEST_PG_BIN, or else the embedded extra's.
     """
 
-    def __init__(self, **settings):
+    def __init__(self, *, hostile=HOSTILE, **settings):
         super().__init__()
         self.settings = {"listen_addresses": HOST, "port": self.port, "unix_socket_directories": "", **settings}
         chosen = os.environ.get("QUEUETY_TEST_PG_BIN")
@@ -114,6 +132,19 @@ class Server(_Daemon):
                 raise
             self._bin = copy_programs(self._bin.parent, self.folder / "programs") / "bin"
         subprocess.run([self._bin / "initdb", *arguments], stdout=subprocess.DEVNULL, check=True, **self._options)
+        if hostile:
+            self._make_hostile()
+
+    def _make_hostile(self):
+        for database in "postgres", "template1":
+            command = [self._bin / "postgres", "--single", "-D", "data", "-F", "--exit_on_error=on", database]
+            script = b"CREATE PUBLICATION everything FOR ALL TABLES\n"
+            subprocess.run(command, input=script, capture_output=True, check=True, **self._options)
+        defaults = dict(HOSTILE_DEFAULTS)
+        if int((self.folder / "data/PG_VERSION").read_text()) >= 17:
+            defaults["transaction_timeout"] = "2s"
+        with open(self.folder / "data/postgresql.conf", "a") as file:
+            file.writelines(f"{name} = '{value}'\n" for name, value in defaults.items())
 
     def start(self):
         """Return once it accepts connections. Changes to `settings` apply from here."""
@@ -130,15 +161,26 @@ class Server(_Daemon):
         self.start()
 
 
-class PgBouncer(_Daemon):
-    """In transaction mode, in front of `server`."""
+async def connect_patiently(*args, _connect=asyncpg.connect, **options):
+    """A test's own connection, without a hostile server's timeouts and isolation level. Other defaults stay."""
+    connection = await _connect(*args, **options)
+    await connection.execute(
+        """SELECT set_config(name, boot_val, false) FROM pg_settings WHERE source = 'configuration file'
+           AND context = 'user' AND (name LIKE '%timeout' OR name = 'default_transaction_isolation')"""
+    )
+    return connection
 
-    def __init__(self, server):
+
+class PgBouncer(_Daemon):
+    """In front of `server`, in transaction mode unless its settings say otherwise."""
+
+    def __init__(self, server, **settings):
         super().__init__()
+        settings = {"pool_mode": "transaction", "default_pool_size": 3, "server_round_robin": 1, **settings}
         (self.folder / "pgbouncer.ini").write_text(
             f"[databases]\npostgres = host={HOST} port={server.port} user=postgres\n"
-            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\nunix_socket_dir =\nauth_type = any\n"
+            + "".join(f"{name} = {value}\n" for name, value in settings.items())
         )
 
     def start(self):
@@ -146,9 +188,15 @@ class PgBouncer(_Daemon):
 
 
 class Proxy:
-    """`async with Proxy(server) as proxy` forwards `proxy.dsn` to the server, on the running loop."""
+    """`async with Proxy(server) as proxy` forwards `proxy.dsn` to the server, on the running loop.
 
-    def __init__(self, server):
+    With `own_pid`, it greets clients with a process id of its own, as Neon's proxy does.
+    With `tls`, a server's SSL context, it accepts only clients that ask for TLS.
+    """
+
+    def __init__(self, server, *, own_pid=False, tls=None):
+        self._tls = tls
+        self._own_pid = own_pid
         self._target = server.port
         self._requests, self._answers = asyncio.Event(), asyncio.Event()
         self._tasks = set()
@@ -197,17 +245,33 @@ class Proxy:
 
     async def _serve(self, client_reader, client_writer):
         with suppress(OSError):
+            if self._tls:
+                if await client_reader.read(8) != SSL_REQUEST:
+                    return
+                client_writer.write(b"S")
+                await client_writer.start_tls(self._tls)
             server_reader, server_writer = await asyncio.open_connection(HOST, self._target)
             port = server_writer.get_extra_info("sockname")[1]
             self._ends[port] = client_writer, server_writer
             try:
                 await asyncio.gather(
                     self._forward(client_reader, server_writer, self._requests),
-                    self._forward(server_reader, client_writer, self._answers),
+                    self._answer(server_reader, client_writer),
                 )
             finally:
                 del self._ends[port]
                 server_writer.close()
+
+    async def _answer(self, reader, writer):
+        with suppress(asyncio.IncompleteReadError):
+            while self._own_pid:
+                header = await reader.readexactly(5)
+                body = await reader.readexactly(int.from_bytes(header[1:]) - 4)
+                if header.startswith(b"K"):  # BackendKeyData, which begins with the process id.
+                    writer.write(header + (1).to_bytes(4) + body[4:])
+                    break
+                writer.write(header + body)
+        await self._forward(reader, writer, self._answers)
 
     async def _forward(self, reader, writer, flowing):
         while not writer.is_closing():
