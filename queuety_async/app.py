@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import timedelta
+from ssl import SSLContext
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar, Unpack
 
@@ -25,6 +27,7 @@ from .core.job import Job, Middleware, Returns
 from .core.layers import entry_of
 from .core.options import DispatchOptions, StartOptions
 from .flows import Flow, FlowRef
+from .postgres.address import Password
 from .postgres.database import Database
 from .postgres.migrate import ensure_schema
 from .postgres.statements import Sql
@@ -35,12 +38,41 @@ from .worker.hooks import SharedHook
 R = TypeVar("R")
 Hook = TypeVar("Hook", bound="Callable[[Queuety], AsyncIterator[None]]")
 
+_ON_ANOTHER_LOOP = "this app is open on another event loop: make one app for each loop"
+
+
+class _LoopOwner:
+    """Keeps an app to one event loop, from the start of its first entry to the end of its last exit."""
+
+    def __init__(self) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._entries = 0
+        self._lock = threading.Lock()
+
+    def acquire(self) -> bool:
+        """Return whether this is the first entry. Raises `ConfigurationError` if another loop is the owner."""
+        loop = asyncio.get_running_loop()
+        with self._lock:
+            if self.loop not in (None, loop):
+                raise ConfigurationError(_ON_ANOTHER_LOOP)
+            self.loop = loop
+            self._entries += 1
+            return self._entries == 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._entries -= 1
+            if self._entries == 0:
+                self.loop = None
+
 
 class Queuety:
     """A job queue in one schema of one database. Open it with `async with`; building it connects to nothing.
 
-    `dsn` is a PostgreSQL URL, `"embedded"` or `"embedded:PATH"`, and defaults to `QUEUETY_DSN`.
-    If it leads to a pooler, workers also need `direct_dsn`, which defaults to `QUEUETY_DIRECT_DSN`.
+    `dsn` is a PostgreSQL URL or key=value string, `"embedded"` or `"embedded:PATH"`, and defaults to `QUEUETY_DSN`.
+    If it leads to a transaction pooler, workers also need `direct_dsn`, which defaults to `QUEUETY_DIRECT_DSN`.
+    `password` and `ssl` replace what both DSNs say. The password may be a function, plain or async, which is
+    called for each new connection.
     `middleware` wraps every job's own. Finished jobs, other than buried ones, are deleted after
     `retention`, or never if it is None.
     """
@@ -54,7 +86,15 @@ class Queuety:
         auto_migrate: bool = True,
         retention: Duration | None = timedelta(days=7),
         direct_dsn: str | None = None,
+        password: Password | None = None,
+        ssl: SSLContext | None = None,
     ) -> None:
+        if not (password is None or isinstance(password, str) or callable(password)):
+            raise TypeError(f"password must be a str or a function that returns one, not a {type(password).__name__}")
+        if not (ssl is None or isinstance(ssl, SSLContext)):
+            raise TypeError(f"ssl must be an ssl.SSLContext, not a {type(ssl).__name__}; a mode goes in the DSN")
+        self.password = password
+        self.ssl = ssl
         self.dsn = dsn
         self.direct_dsn = direct_dsn
         self.schema = Sql(schema).schema
@@ -77,22 +117,27 @@ class Queuety:
         self._closers = AsyncExitStack()
         self._users = 0
         self._opening = asyncio.Lock()
+        self._owner = _LoopOwner()
         self._outer_apps: dict[asyncio.Task[Any] | None, list[App | None]] = {}
 
     async def __aenter__(self) -> Self:
-        """Connect and check the schema. It may be nested; the last exit closes the app."""
-        loop = asyncio.get_running_loop()
-        if open_apps.get(self, loop) is not loop:
-            raise ConfigurationError("this app is open on another event loop: make one app for each loop")
-        if self._users == 0 and not self._opening.locked():
+        """Connect and check the schema. It may be nested; the last exit closes the app.
+
+        Raises `ConfigurationError` while another event loop has it open, or is opening or closing it.
+        """
+        if self._owner.acquire():
             self._opening = asyncio.Lock()  # The last one may belong to a loop that has ended.
-        async with self._opening:
-            if self._users == 0:
-                async with AsyncExitStack() as closers:
-                    self._client = await self._open(closers)
-                    self._closers = closers.pop_all()
-                open_apps[self] = loop
-            self._users += 1
+        try:
+            async with self._opening:
+                if self._users == 0:
+                    async with AsyncExitStack() as closers:
+                        self._client = await self._open(closers)
+                        self._closers = closers.pop_all()
+                    open_apps[self] = asyncio.get_running_loop()
+                self._users += 1
+        except BaseException:
+            self._owner.release()
+            raise
         self._outer_apps.setdefault(asyncio.current_task(), []).append(chosen_app.get())
         chosen_app.set(self)
         return self
@@ -103,14 +148,17 @@ class Queuety:
             chosen_app.set(outer.pop())
             if not outer:
                 del self._outer_apps[task]
-        with anyio.CancelScope(shield=True):
-            async with self._opening:
-                self._users -= 1
-                if self._users == 0:
-                    del open_apps[self]
-                    self._client = None
-                    self._outer_apps.clear()
-                    await self._closers.aclose()
+        try:
+            with anyio.CancelScope(shield=True):
+                async with self._opening:
+                    self._users -= 1
+                    if self._users == 0:
+                        del open_apps[self]
+                        self._client = None
+                        self._outer_apps.clear()
+                        await self._closers.aclose()
+        finally:
+            self._owner.release()
 
     async def _open(self, closers: AsyncExitStack) -> Client | None:
         dsn = self.dsn or os.environ.get("QUEUETY_DSN")
@@ -125,8 +173,9 @@ class Queuety:
 
             lease = await anyio.to_thread.run_sync(embedded.lease, dsn.partition(":")[2] or None)
             closers.push_async_callback(anyio.to_thread.run_sync, lease.close)
-            dsn, direct_dsn = lease.dsn, None
-        db = Database(Sql(self.schema), dsn, direct_dsn)
+            db = Database(Sql(self.schema), lease.dsn)
+        else:
+            db = Database(Sql(self.schema), dsn, direct_dsn, password=self.password, ssl=self.ssl)
         closers.callback(db.close)
         await ensure_schema(db, migrate=self.auto_migrate)
         client = Client(db)
@@ -138,8 +187,8 @@ class Queuety:
         """The parts of the open app. Raises `ConfigurationError` if it is not open on this event loop."""
         if self._client is None:
             raise ConfigurationError("the app is not open: use it inside `async with app:`")
-        if open_apps[self] is not asyncio.get_running_loop():
-            raise ConfigurationError("this app is open on another event loop: make one app for each loop")
+        if self._owner.loop is not asyncio.get_running_loop():
+            raise ConfigurationError(_ON_ANOTHER_LOOP)
         return self._client
 
     @property

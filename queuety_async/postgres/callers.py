@@ -24,7 +24,7 @@ async def fetch_row(connection: Any, text: str, *args: Any, needs_transaction: b
             await cursor.execute(*_for_psycopg(text, args))
             return await cursor.fetchone()
     if _is_a(connection, "sqlalchemy.ext.asyncio", "AsyncSession", "async_scoped_session"):
-        connection = await connection.connection()
+        connection = await _connection_of(connection)
     if _is_a(connection, "sqlalchemy.ext.asyncio", "AsyncConnection") and connection.dialect.name == "postgresql":
         _refuse_if(needs_transaction and (await connection.get_raw_connection()).dbapi_connection.autocommit)
         # Through SQLAlchemy, not the driver beneath it, which may not have been sent BEGIN yet.
@@ -35,6 +35,22 @@ async def fetch_row(connection: Any, text: str, *args: Any, needs_transaction: b
         "connection must be an asyncpg connection, a psycopg AsyncConnection, or a SQLAlchemy AsyncSession or "
         f"AsyncConnection on PostgreSQL, not a {kind.__module__}.{kind.__qualname__}"
     )
+
+
+async def _connection_of(session: Any) -> Any:
+    """The connection of a SQLAlchemy session, which may be bound to its engines table by table, with `binds=`."""
+    if _is_a(session, "sqlalchemy.ext.asyncio", "async_scoped_session"):
+        session = session()
+    try:
+        return await session.connection()
+    except sys.modules["sqlalchemy.exc"].UnboundExecutionError:
+        binds = {bind for bind in session.sync_session.binds.values() if bind.dialect.name == "postgresql"}
+    if len(binds) != 1:
+        raise ConfigurationError(
+            f"the session is bound to {len(binds)} PostgreSQL engines, so say which one holds the queue: pass "
+            'connection=await session.connection(bind_arguments={"mapper": YourModel})'
+        )
+    return await session.connection(bind_arguments={"bind": binds.pop()})
 
 
 def _refuse_if(commits_at_once: bool) -> None:

@@ -2,13 +2,14 @@
 
 import asyncio
 import re
+from contextlib import AsyncExitStack
 
 import asyncpg
 import pytest
 
 from queuety_async import ConfigurationError, Job, Queuety
 from queuety_async.middleware import ConcurrencyLimited, RateLimited
-from tests.rig import PGBOUNCER, PgBouncer, dsn_at
+from tests.rig import PGBOUNCER, PgBouncer, Proxy, dsn_at
 from tests.support import Workers, counts, eventually, has_counts, note, sql
 
 from .jobs import CLEAN, Task, ended
@@ -84,13 +85,48 @@ async def test_limits_hold_on_a_server_whose_default_isolation_is_serializable(a
     assert not any("failed while" in process.log for process in processes)
 
 
-async def test_a_worker_refuses_a_pooler_whose_isolation_it_cannot_set(server, pooler):
+async def test_limits_hold_through_a_pooler_whose_default_isolation_is_serializable(
+    app, server, pooler, workers, journal
+):
     await execute(server, "ALTER DATABASE postgres SET default_transaction_isolation = serializable")
-    async with Queuety(pooler.dsn, direct_dsn=server.dsn) as app:
-        await app.dispatch(Task())
-        with pytest.raises(ConfigurationError, match=r"serializable.*ALTER ROLE"):
-            async with app.worker():
-                pass
+    processes = await workers.start_many(2, "-c", "5", dsn=pooler.dsn, env={"QUEUETY_DIRECT_DSN": server.dsn})
+    await app.dispatch_many([Contended()] * 100)
+    await has_counts(app, completed=100)
+    assert journal.most_at_once() <= 2
+    assert not any("failed while" in process.log for process in processes)
+
+
+async def test_contended_debounces_all_succeed_through_a_pooler_at_repeatable_read(app, server, pooler):
+    await execute(server, "ALTER DATABASE postgres SET default_transaction_isolation = 'repeatable read'")
+
+    async def debounce():
+        async with Queuety(pooler.dsn) as pooled:
+            return [(await pooled.dispatch(Task(), unique="key", debounce=60)).id for _ in range(20)]
+
+    ids = await asyncio.gather(*[debounce() for _ in range(8)])
+    assert len({id for some in ids for id in some}) == 1
+    assert "could not serialize" not in server.log
+
+
+@pytest.mark.parametrize("between", ["session pooler", "proxy with its own process ids"])
+async def test_workers_lock_and_rescue_where_sessions_last(app, server, workers, journal, between):
+    async with AsyncExitStack() as stack:
+        if between == "session pooler":
+            if PGBOUNCER is None:
+                pytest.skip("pgbouncer is not installed")
+            route = stack.enter_context(PgBouncer(server, pool_mode="session", default_pool_size=30))
+        else:
+            route = await stack.enter_async_context(Proxy(server, own_pid=True))
+        victim = await workers.start(dsn=route.dsn)
+        holder = await Task(until="go", lock="unique").dispatch()
+        await journal.wait("start")
+        await workers.start(dsn=route.dsn)
+        await app.dispatch_many([Task(until="go", lock="unique")] * 10)
+        await has_counts(app, processing=1, skipped=10)
+        victim.kill()
+        await journal.wait("start", 2)
+        journal.release()
+        assert await ended(holder) == CLEAN
 
 
 async def test_a_role_without_ddl_is_told_to_migrate_and_then_works_and_rescues(server, journal, tmp_path):
