@@ -1,3 +1,5 @@
 from .cli import main
 
-main()
+# A process pool imports this module again in each of its processes.
+if __name__ == "__main__":
+    main()

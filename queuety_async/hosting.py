@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, Protocol
@@ -38,11 +39,20 @@ def lifespan(app: Hosted, own: Lifespan | None, with_worker: bool, options: Work
     return run
 
 
+def _signature(function: Any) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # By default the annotations would be evaluated, and they may name what is imported only for typing.
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def _as_lifespan(own: Any) -> Lifespan:
     if own is None:
         return lambda _host: nullcontext()
     try:
-        inspect.signature(own).bind("the web app")
+        _signature(own).bind("the web app")
     except TypeError:
         raise TypeError(
             f"a lifespan is a function of the web app, not a {type(own).__qualname__}: "

@@ -17,6 +17,8 @@ from .migrate import migrate
 from .overview import health, limits, schedules, status, workers
 from .worker import worker
 
+_PASSWORD_OPTION = r"(password\s*=\s*)(?:\\?'.*'|(?:\\.|\S)+)"
+
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
@@ -25,7 +27,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (QueuetyError, click.ClickException) as error:
             message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-            message = re.sub(r"://(?!user:password@).*@", "://…@", re.sub(r"(?<=password=)\S+", "…", message))
+            message = re.sub(r"://(?!user:password@).*@", "://…@", re.sub(_PASSWORD_OPTION, r"\1…", message))
             click.ClickException(printable(message)).show()
             ctx.exit(getattr(error, "exit_code", 1))
 

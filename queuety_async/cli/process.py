@@ -41,7 +41,8 @@ def run_worker(worker: Worker, *, drain: bool) -> None:
     for number in signal.SIGTERM, signal.SIGINT:
         previous = signal.signal(number, on_signal)
         # Or a process that a job forks, as multiprocessing does, could not be terminated.
-        os.register_at_fork(after_in_child=partial(signal.signal, number, previous))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=partial(signal.signal, number, previous))
     # A batch of jobs is thousands of short-lived objects, which the default would scan again and again.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -17,6 +17,8 @@ import time
 from contextlib import suppress
 from typing import Any, Self
 
+import click
+
 from ..worker import Worker
 from .process import OVERTIME, OVERTIME_WHEN_HURRIED
 
@@ -68,6 +70,8 @@ class _Child:
 
 def supervise(count: int, *, drain: bool, shutdown_grace: float) -> int:
     """Returns the exit status. As in one worker, the first signal stops it gracefully and the second at once."""
+    if os.name != "posix":
+        raise click.ClickException("--processes needs Linux or macOS: start several workers instead")
     signals: list[int] = []
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda number, _: signals.append(number))
