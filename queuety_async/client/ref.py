@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
-from functools import cache
-from typing import Any, Generic, Protocol, TypeVar, get_type_hints
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
 from ..core.checks import Duration, seconds_of
 from ..core.errors import JobNotFound, NoResult, PayloadError
 from ..core.info import AttemptError, JobInfo, Status
-from ..core.job import Job, registry
+from ..core.job import Job, registry, result_type
 from ..core.payload import decode
 from ..postgres.database import Database
 from .results import ResultWaiter
@@ -90,12 +89,5 @@ class JobRef(Generic[R]):
 def _read_result(kind: type[Job] | None, text: str) -> Any:
     """As the type that `handle` declares, where this process knows it and it fits; else as plain JSON."""
     with suppress(PayloadError):
-        return decode(_result_type(kind), text)
-    return msgspec.json.decode(text)
-
-
-@cache
-def _result_type(kind: type[Job] | None) -> Any:
-    with suppress(Exception):  # An annotation is any expression, and may name what only a type checker imports.
-        return get_type_hints(kind.handle).get("return", Any) if kind else Any
-    return Any
+        return decode(result_type(kind), text)
+    return decode(Any, text)

@@ -7,11 +7,13 @@ import inspect
 import sys
 from abc import ABCMeta
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, Unpack, dataclass_transform
 
 from .context import current_app
 from .options import ClassOptions, DispatchOptions, JobOptions
+from .payload.kinds import annotated_names, return_type
 
 if TYPE_CHECKING:
     from ..client.ref import JobRef
@@ -35,6 +37,7 @@ class Returns(Protocol[R]):
 
 
 registry: dict[str, type[Job]] = {}
+_ABSENT = object()
 
 
 class _JobType(ABCMeta):
@@ -65,6 +68,7 @@ class Job(metaclass=_JobType):
         super().__init_subclass__()
         _check_methods(cls)
         fields = [field.name for field in dataclasses.fields(dataclasses.dataclass(cls))]  # type: ignore[arg-type]
+        _check_attributes(cls, fields)
         if options.get("name") is None:
             options["name"] = _default_name(cls)
         cls.__job__ = cls.__job__.inherited_by(options, fields)
@@ -87,9 +91,30 @@ class Job(metaclass=_JobType):
         return await current_app().dispatch(self, **options)
 
 
+@cache
+def result_type(job_class: type[Job] | None) -> Any:
+    """The type that a job's `handle` declares for its result, or `Any` if there is none or the class is unknown."""
+    return return_type(job_class.handle) if job_class else Any
+
+
+def _check_attributes(cls: type[Job], fields: Sequence[str]) -> None:
+    """Refuse a class keyword that was written as an attribute, where it would be ignored."""
+    for name in ClassOptions.__annotations__:
+        if name in fields:
+            continue
+        value = inspect.getattr_static(cls, name, _ABSENT)
+        # A property or a helper method may have any name, but `backoff()` is how other queues take that option.
+        if value is not _ABSENT and (name == "backoff" or not hasattr(value, "__get__")):
+            shown = "…" if hasattr(value, "__get__") else repr(value)
+            raise TypeError(
+                f"`{name}` in the body of {cls.__qualname__} would be ignored: it is a class keyword, as in "
+                f"`class {cls.__name__}(Job, {name}={shown})`. If it is your own data, make it a field or rename it"
+            )
+
+
 def _check_methods(cls: type[Job]) -> None:
     for name in ("handle", "failed", "middleware", "dispatch"):
-        if any(name in inspect.get_annotations(base) for base in cls.__mro__):
+        if any(name in annotated_names(base) for base in cls.__mro__):
             raise TypeError(f"the field `{name}` of {cls.__qualname__} hides the method Job.{name}: rename it")
     for name in ("handle", "failed"):
         if not inspect.iscoroutinefunction(getattr(cls, name)):

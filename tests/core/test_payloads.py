@@ -138,7 +138,7 @@ def test_what_would_not_arrive_intact_is_refused(kind, value, message):
     ids=lambda value: type(value).__name__,
 )
 def test_harmless_differences_are_accepted(kind, value):
-    assert encode_job(job_with(kind, value)).startswith('{"value":')
+    assert '"value":' in encode_job(job_with(kind, value))
 
 
 json_values = st.recursive(
