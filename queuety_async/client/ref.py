@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
 from ..core.checks import Duration, seconds_of
-from ..core.errors import JobNotFound, NoResult, PayloadError
+from ..core.errors import JobNotFound, NoResult
 from ..core.info import AttemptError, JobInfo, Status
-from ..core.job import Job, registry, result_type
-from ..core.payload import decode
+from ..core.job import registry, result_type
+from ..core.payload import decode_value
 from ..postgres.database import Database
 from .results import ResultWaiter
 
@@ -74,7 +73,7 @@ class JobRef(Generic[R]):
             if status == Status.BURIED and last_error:
                 message += f"; last error: {msgspec.json.decode(last_error, type=AttemptError)}"
             raise NoResult(message, Status(status), reason)
-        value: R = _read_result(registry.get(name), result or "null")
+        value: R = decode_value(result_type(registry.get(name)), result or "null")
         return value
 
     async def cancel(self) -> bool:
@@ -84,10 +83,3 @@ class JobRef(Generic[R]):
 
     def _not_found(self) -> JobNotFound:
         return JobNotFound(f"there is no job {self.id}: it was never committed, or has been pruned")
-
-
-def _read_result(kind: type[Job] | None, text: str) -> Any:
-    """As the type that `handle` declares, where this process knows it and it fits; else as plain JSON."""
-    with suppress(PayloadError):
-        return decode(result_type(kind), text)
-    return decode(Any, text)

@@ -2,7 +2,9 @@
 
 import math
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
+import pydantic
 import pytest
 
 from queuety_async import Job, NoResult, PayloadError
@@ -40,6 +42,19 @@ class Awkward(Job, max_attempts=1):
         if self.where == "error":
             raise ValueError(AWKWARD[self.what]) if self.what in AWKWARD else Unprintable()
         return AWKWARD[self.what] if self.where == "result" else None
+
+
+class Patch(pydantic.BaseModel, extra="allow"):
+    name: str | None = None
+    email: str | None = None
+
+
+class Update(Job):
+    patch: Patch
+    at: datetime | None = None
+
+    async def handle(self):
+        return [self.patch.model_dump(exclude_unset=True), self.at and str(self.at.tzinfo)]
 
 
 @pytest.fixture
@@ -109,3 +124,16 @@ async def test_a_naive_datetime_is_refused(app):
         await Echo("").dispatch(at=datetime.now())
     at = datetime.now(UTC) + timedelta(hours=1)
     assert (await (await Echo("").dispatch(at=at)).info()).run_at == at
+
+
+async def test_set_fields_and_zones_reach_the_handler_and_the_fields_stay_readable(app, worker):
+    at = datetime(2030, 1, 31, 9, tzinfo=ZoneInfo("Europe/Paris"))
+    ref = await Update(Patch(name="x"), at).dispatch()
+    assert await ref.result(30) == [{"name": "x"}, "Europe/Paris"]
+    payload = (await ref.info()).payload
+    assert (payload["patch"]["name"], payload["at"]) == ("x", "2030-01-31T09:00:00+01:00")
+
+
+async def test_models_that_differ_only_in_an_extra_are_not_twins(app):
+    refs = [await Update(Patch(colour=colour)).dispatch(unique=True) for colour in ("red", "blue", "red")]
+    assert [ref.created for ref in refs] == [True, True, False]

@@ -5,7 +5,7 @@ Stored keys and the default names of schedules depend on these bytes, so they mu
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from types import NoneType
@@ -23,7 +23,8 @@ class _Slot(NamedTuple):
     """What the declared types say about one part of a value."""
 
     kind: Any  # `Any` where several types are allowed.
-    named: bool = False  # It is within a union that JSON cannot tell apart, so the name of its class counts.
+    # Within a union that JSON cannot tell apart, the name of a part's class counts, and this gives it.
+    naming: Callable[[type], str] | None = None
     in_model: bool = False  # Pydantic tells the members of its unions apart by their JSON.
 
 
@@ -35,7 +36,17 @@ def fingerprint(value: Any) -> bytes:
 @kinds.per_kind
 def _slot_for(kind: Any) -> _Slot:
     members = [member for member in kinds.members_of(kind) if member is not NoneType]
-    return _Slot(members[0]) if len(members) == 1 else _Slot(Any, named=msgspec_decoder(kind) is None)
+    if len(members) == 1:
+        return _Slot(members[0])
+    if msgspec_decoder(kind):
+        return _Slot(Any)
+    # A script's module has two names, so the module counts only where two classes are named alike.
+    classes = {cls for cls in map(kinds.class_of, kinds.kinds_within(kind)) if isinstance(cls, type)}
+    return _Slot(Any, _short_name if len(set(map(_short_name, classes))) == len(classes) else repr)
+
+
+def _short_name(cls: type) -> str:
+    return cls.__qualname__
 
 
 def _slotted(value: Any, parts: Mapping[Any, Any], slot: _Slot) -> Iterator[tuple[Any, Any, _Slot]]:
@@ -47,18 +58,18 @@ def _slotted(value: Any, parts: Mapping[Any, Any], slot: _Slot) -> Iterator[tupl
             yield key, part, slot
         else:
             inner = _slot_for(kinds.item_kind(kind, key))
-            yield key, part, _Slot(inner.kind, slot.named or (inner.named and not in_model), in_model)
+            yield key, part, _Slot(inner.kind, slot.naming or (None if in_model else inner.naming), in_model)
 
 
 def _class_name(value: Any, slot: _Slot) -> str | None:
-    if not slot.named or type(value) in SCALARS - {bytes} or isinstance(value, list | dict):
+    if not slot.naming or type(value) in SCALARS - {bytes} or isinstance(value, list | dict):
         return None
-    return "set" if isinstance(value, set | frozenset) else type(value).__qualname__
+    return "set" if isinstance(value, set | frozenset) else slot.naming(type(value))
 
 
 def _canonical(value: Any, slot: _Slot) -> Any:
     form = _canonical_form(value, slot)
-    return (name, form) if slot.named and (name := _class_name(value, slot)) else form
+    return (name, form) if slot.naming and (name := _class_name(value, slot)) else form
 
 
 def _canonical_form(value: Any, slot: _Slot) -> Any:
@@ -89,7 +100,8 @@ def _in_order(value: Any, slot: _Slot) -> Any:
     if isinstance(value, Mapping):
         return {_normal(key): ordered[key] for key in sorted(ordered, key=_write_scalar)}
     if kinds.is_model(type(value)):
-        return ordered
+        aliases = {name: field.serialization_alias for name, field in type(value).model_fields.items()}
+        return {aliases.get(name) or name: part for name, part in ordered.items()}
     if kinds.field_names(type(value)) is not None:
         return with_parts(value, ordered)
     return sorted(ordered.values(), key=write) if isinstance(value, set | frozenset) else list(ordered.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -10,12 +11,19 @@ from datetime import datetime, time
 from enum import Enum
 from functools import wraps
 from pathlib import PurePath
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Final, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
 T = TypeVar("T")
+
+# From Python 3.14 an annotation is evaluated when it is asked for, and may name a type that is not defined yet.
+_LAZILY: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    _LAZILY["annotation_format"] = Format.FORWARDREF
 
 
 def per_kind(function: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -38,7 +46,11 @@ def per_kind(function: Callable[[Any], T]) -> Callable[[Any], T]:
 def return_type(function: Callable[..., Any]) -> Any:
     """The type that a function declares for its result, or `Any` if it declares none that this process can resolve."""
     with suppress(Exception):  # An annotation is any expression, and may name what only a type checker imports.
-        return get_type_hints(function).get("return", Any)
+        declared = inspect.signature(function, **_LAZILY).return_annotation
+        if declared is not inspect.Signature.empty:
+            # Only the result's annotation is resolved, so those of the parameters may be undefined.
+            names = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+            return get_type_hints(SimpleNamespace(__annotations__={"return": declared}), names)["return"]
     return Any
 
 
@@ -51,6 +63,7 @@ def is_subclass(kind: Any, base: Any) -> bool:
     return isinstance(cls := class_of(kind), type) and issubclass(cls, base)
 
 
+@per_kind
 def is_model(cls: Any) -> bool:
     return hasattr(cls, "model_validate_json")
 
@@ -118,10 +131,11 @@ def field_names(cls: Any) -> tuple[str, ...] | None:
 def field_kinds(kind: Any) -> dict[str, Any] | None:
     """The type of each field of a record, a named tuple or a `TypedDict`. Raises `NameError` if one is undefined."""
     cls = class_of(kind)
+    if is_model(cls):
+        cls.model_rebuild(raise_errors=False)  # This resolves forward references, if the model is not yet in use.
+        return {name: field.annotation for name, field in cls.model_fields.items()}
     if not isinstance(cls, type):
         return None
-    if is_model(cls):
-        return {name: field.annotation for name, field in cls.model_fields.items()}  # type: ignore[attr-defined]
     names = field_names(cls)
     if names is None and issubclass(cls, tuple):
         names = getattr(cls, "_fields", None)
@@ -166,7 +180,12 @@ def kinds_within(kind: Any) -> Iterator[Any]:
 @per_kind
 def may_need_notes(kind: Any) -> bool:
     """Whether a value of this type can hold what plain JSON loses: a time zone, or which fields of a model are set."""
-    return any(is_subclass(inner, datetime | time) or is_pydantic(inner) for inner in kinds_within(kind))
+    return holds_pydantic(kind) or any(is_subclass(inner, datetime | time) for inner in kinds_within(kind))
+
+
+@per_kind
+def holds_pydantic(kind: Any) -> bool:
+    return any(map(is_pydantic, kinds_within(kind)))
 
 
 def may_nest_freely(kind: Any, outer: tuple[Any, ...] = ()) -> bool:
@@ -193,8 +212,6 @@ def has_own_init(cls: Any) -> bool:
 def annotated_names(cls: type) -> set[str]:
     """The names that a class's own body annotates. The annotations may name types that are not defined yet."""
     if sys.version_info >= (3, 14):
-        from annotationlib import Format, get_annotations
-
         return set(get_annotations(cls, format=Format.FORWARDREF))
     else:
         return set(vars(cls).get("__annotations__", ()))

@@ -16,10 +16,11 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from .kinds import field_kinds, field_names, is_model, may_need_notes
-from .parts import SCALARS, labelled_parts, path_to, with_parts
+from .parts import SCALARS, TIMES, labelled_parts, path_to, with_parts
 
 PREFIX = '{"$queuety":'
 _VALUE = '"$value":'
+_read_leading_json = json.JSONDecoder().raw_decode
 
 
 class Notes(msgspec.Struct, omit_defaults=True):
@@ -46,30 +47,46 @@ def detach(text: str) -> tuple[Notes, str]:
     """Undo `attach`. Raises `ValueError` if the notes are malformed."""
     if not text.startswith(PREFIX):
         return NO_NOTES, text
-    notes, end = json.JSONDecoder().raw_decode(text, len(PREFIX))
+    notes, end = _read_leading_json(text, len(PREFIX))
     rest = text[end + 1 :]
     return msgspec.convert(notes, Notes), rest[len(_VALUE) : -1] if rest.startswith(_VALUE) else "{" + rest
 
 
 @cache
-def _fields_to_note(cls: type) -> tuple[str, ...]:
+def _fields_to_note(cls: type) -> tuple[str, ...] | None:
+    """Those fields of a record whose types allow for notes, or `None` for any other class."""
+    if field_names(cls) is None:
+        return None
     is_generic = bool(getattr(cls, "__parameters__", ()))
     return tuple(name for name, kind in (field_kinds(cls) or {}).items() if is_generic or may_need_notes(kind))
+
+
+def noteworthy_fields(record: Any) -> list[str]:
+    """The fields of a record that may hold something to note."""
+    cls: type = type(record)
+    names = []
+    for name in _fields_to_note(cls) or ():
+        part = getattr(record, name, None)
+        if part is not None and (type(part) is not datetime or isinstance(part.tzinfo, ZoneInfo)):
+            names.append(name)
+    return names
 
 
 def take_notes(value: Any, notes: Notes, path: str = "") -> None:
     """Add the zones and the unset fields within a value to `notes`."""
     cls: type = type(value)
-    if isinstance(value, datetime | time):
+    if _fields_to_note(cls) is not None:
+        for name in noteworthy_fields(value):
+            take_notes(getattr(value, name), notes, f"{path}/{name}")
+        if is_model(cls):
+            given = value.model_fields_set
+            if unset := [name for name in field_names(cls) or () if name not in given]:
+                notes.unset[path] = unset
+            if value.model_extra:
+                take_notes(value.model_extra, notes, path)
+    elif isinstance(value, TIMES):
         if isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
             notes.zones[path] = value.tzinfo.key
-    elif (names := field_names(cls)) is not None:
-        for name in _fields_to_note(cls):
-            take_notes(getattr(value, name, None), notes, f"{path}/{name}")
-        if is_model(cls):
-            if unset := [name for name in names if name not in value.model_fields_set]:
-                notes.unset[path] = unset
-            take_notes(value.model_extra, notes, path)
     elif cls not in SCALARS:
         for label, part in (labelled_parts(value) or {}).items():
             take_notes(part, notes, path_to(path, label))
@@ -77,26 +94,29 @@ def take_notes(value: Any, notes: Notes, path: str = "") -> None:
 
 def restore(value: Any, notes: Notes) -> Any:
     """Give a value that was just read its zones and unset fields. A note on a part that is gone is ignored."""
-    paths = set()
+    if not notes.zones and not notes.unset:
+        return value
+    containers = set()
     for path in (*notes.zones, *notes.unset):
-        while path not in paths:
-            paths.add(path)
-            path = path.rpartition("/")[0]
-    return _restore(value, notes, paths, "") if paths else value
+        while path and (path := path.rpartition("/")[0]) not in containers:
+            containers.add(path)
+    return _restore(value, notes, containers, "")
 
 
-def _restore(value: Any, notes: Notes, paths: set[str], path: str) -> Any:
-    if isinstance(value, datetime | time):
-        return _in_zone(value, ZoneInfo(notes.zones[path])) if path in notes.zones else value
-    changes = {}
-    for label, part in (labelled_parts(value) or {}).items():
-        if (inner := path_to(path, label)) in paths and (restored := _restore(part, notes, paths, inner)) is not part:
-            changes[label] = restored
-    if changes:
-        value = with_parts(value, changes)
-        run_post_init(value)  # What it derived from a time, it derived without the zone.
-    if is_model(type(value)):
-        value.model_fields_set.difference_update(notes.unset.get(path, ()))
+def _restore(value: Any, notes: Notes, containers: set[str], path: str) -> Any:
+    """`containers` are the paths that have a note somewhere below them."""
+    if path in notes.zones and isinstance(value, TIMES):
+        return _in_zone(value, ZoneInfo(notes.zones[path]))
+    if path in containers:
+        changes = {}
+        for label, part in (labelled_parts(value) or {}).items():
+            if (restored := _restore(part, notes, containers, path_to(path, label))) is not part:
+                changes[label] = restored
+        if changes:
+            value = with_parts(value, changes)
+            run_post_init(value)  # What it derived from a time, it derived without the zone.
+    if path in notes.unset and is_model(type(value)):
+        value.model_fields_set.difference_update(notes.unset[path])
     return value
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Mapping
-from datetime import date, time
+from datetime import datetime, time
 from typing import Any
 
 import msgspec
@@ -14,6 +14,8 @@ from .kinds import field_names, is_model
 from .text import write_sorted
 
 SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+TIMES = (datetime, time)
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
@@ -23,8 +25,8 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
         return None
     if (names := field_names(cls)) is not None:
         fields = {name: getattr(value, name, None) for name in names}
-        return fields | (value.model_extra or {}) if is_model(cls) else fields
-    if isinstance(value, list | tuple | set | frozenset | deque):
+        return fields | dict(sorted(value.model_extra.items())) if is_model(cls) and value.model_extra else fields
+    if isinstance(value, _COLLECTIONS):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else None
 
@@ -42,7 +44,9 @@ def label_of(key: Any) -> str:
 
 def path_to(path: str, label: str) -> str:
     """Extend a path, which is written as a JSON pointer is: `/lines/0/price`."""
-    return f"{path}/{label.replace('~', '~0').replace('/', '~1')}"
+    if not label.isalnum():
+        label = label.replace("~", "~0").replace("/", "~1")
+    return f"{path}/{label}"
 
 
 def labelled_parts(value: Any) -> dict[str, Any] | None:
@@ -51,10 +55,10 @@ def labelled_parts(value: Any) -> dict[str, Any] | None:
         return {label_of(member): member for member in value}
     if (parts := parts_of(value)) is None:
         return None
+    if parts is not value:
+        return {str(key): part for key, part in parts.items()}
     labelled = {label_of(key): part for key, part in parts.items()}
-    if parts is value:
-        labelled |= {_key_label(key): key for key in parts if isinstance(key, date | time)}
-    return labelled
+    return labelled | {_key_label(key): key for key in parts if isinstance(key, TIMES)}
 
 
 def _key_label(key: Any) -> str:

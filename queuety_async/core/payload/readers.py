@@ -55,6 +55,8 @@ class Place:
 
 
 def _read_other(kind: Any, value: Any) -> Any:
+    if kinds.is_model(kind):
+        return _read_pydantic(kind, write(value))
     kind = kinds.class_of(kind)
     if issubclass(kind, PurePath):
         return kind(value)
@@ -75,13 +77,15 @@ def msgspec_decoder(kind: Any) -> msgspec.json.Decoder[Any] | None:
 @kinds.per_kind
 def whole_decoder(kind: Any) -> msgspec.json.Decoder[Any] | None:
     """The decoder that reads a type in one call, if there is one."""
-    return None if any(map(kinds.is_pydantic, kinds.kinds_within(kind))) else msgspec_decoder(kind)
+    if any(kinds.is_pydantic(inner) and not kinds.is_model(inner) for inner in kinds.kinds_within(kind)):
+        return None
+    return msgspec_decoder(kind)
 
 
 def read(kind: Any, data: Raw | bytes | str, place: Place) -> Any:
     """Raises `Misfit`."""
     try:
-        if decoder := whole_decoder(kind):
+        if (decoder := whole_decoder(kind)) and not (place.notes.by_name and kinds.holds_pydantic(kind)):
             return decoder.decode(data)
         return _read_by_parts(kinds.bare(kind), data.encode() if isinstance(data, str) else bytes(data), place)
     except Misfit:
@@ -95,7 +99,7 @@ def _read_by_parts(kind: Any, data: bytes, place: Place) -> Any:
     if len(members := kinds.members_of(kind)) > 1:
         return _read_union(members, data, place)
     if kinds.is_pydantic(kind):
-        return _read_pydantic(kind, data, place)
+        return _read_pydantic(kind, data, place.notes.by_name)
     if cls is Literal or kinds.is_subclass(kind, Enum):
         return _read_constant(get_args(kind) or list(kind), data)
     if kinds.is_subclass(kind, msgspec.Struct):
@@ -109,15 +113,16 @@ def _read_by_parts(kind: Any, data: bytes, place: Place) -> Any:
     return msgspec.json.decode(data, type=kind, dec_hook=_read_other)
 
 
-def _read_pydantic(kind: Any, data: bytes, place: Place) -> Any:
+def _read_pydantic(kind: Any, data: bytes, by_name: bool = False) -> Any:
     validate = kind.model_validate_json if kinds.is_model(kind) else pydantic_adapter(kind).validate_json
     try:
-        return validate(data, by_alias=False, by_name=True) if place.notes.by_name else validate(data)
+        return validate(data, by_alias=False, by_name=True) if by_name else validate(data)
     except ValueError as error:
         if not hasattr(error, "errors"):
             raise
-        first = error.errors()[0]  # Pydantic's own text quotes the input, which may hold a secret.
-        raise place.misfit(f"{first['msg']} - at `${''.join(f'.{step}' for step in first['loc'])}`") from None
+        # Pydantic's own text quotes the input, which may hold a secret.
+        faults = [(".".join(map(str, fault["loc"])), fault["msg"]) for fault in error.errors()[:3]]
+        raise ValueError("; ".join(f"`{field}`: {text}" if field else text for field, text in faults)) from None
 
 
 def _read_constant(constants: Sequence[Any], data: bytes) -> Any:
