@@ -1,5 +1,5 @@
-from .cli import main
-
-# A process pool imports this module again in each of its processes.
+# A process pool runs this file again in each of its processes, by its path and under another name.
 if __name__ == "__main__":
+    from .cli import main
+
     main()
