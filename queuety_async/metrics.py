@@ -24,6 +24,8 @@ try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, start_http_server
     from prometheus_client.core import GaugeMetricFamily
     from prometheus_client.registry import Collector
+
+    from .siblings import SiblingTotals
 except ImportError as error:
     raise ImportError('metrics need the "prometheus" extra: pip install ".[prometheus]"') from error
 
@@ -44,6 +46,7 @@ def instrument(
 ) -> None:
     """Add the app's metrics to `registry`. With `port`, also serve them for as long as a worker runs.
 
+    Without `port`, each process of a web server such as uvicorn reports the runs of them all.
     Under `worker --processes N`, the processes take `port` and the N - 1 ports after it. Past `max_labels`
     queues, or kinds of middleware, the rest share the label "(other)". Raises `ConfigurationError` if the
     registry has these metrics already; so does a worker that cannot listen.
@@ -55,8 +58,13 @@ def instrument(
         registry.register(_Depths(app, queues))
     except ValueError:
         raise ConfigurationError("this registry has an app's metrics already: give each app its own") from None
-    app.observers.append(_Runs(registry, queues, _Labels(max_labels)))
-    if port is not None:
+    if port is None:
+        totals = SiblingTotals(own := CollectorRegistry(), app.schema)
+        app.observers.append(_Runs(own, queues, _Labels(max_labels)))
+        registry.register(totals)
+        app.worker_lifespan(totals.keep_published)
+    else:
+        app.observers.append(_Runs(registry, queues, _Labels(max_labels)))
         app.worker_lifespan(partial(_serve, host, port, registry))
 
 
