@@ -1,5 +1,7 @@
+import os
 import sys
 import uuid
+from functools import partial
 from urllib.parse import urlsplit
 
 import asyncpg
@@ -8,7 +10,7 @@ import pytest
 from queuety_async import Queuety
 from queuety_async.admin import Admin
 
-from .rig import HOSTILE, Proxy, Server, connect_patiently
+from .rig import HOSTILE, PATIENT, Proxy, Server, connect_patiently
 from .support import Journal, Workers
 
 if HOSTILE:
@@ -18,16 +20,14 @@ if HOSTILE:
         with Server(max_connections=300) as server:
             yield server.dsn
 
-    @pytest.fixture(autouse=True)
-    def _patient_test_connections(monkeypatch):
-        """Connections that tests open may wait as long as they like. The product's must see to that themselves."""
-        plain = asyncpg.connect
+    def _connect(*args, _plain=asyncpg.connect, **options):
+        is_the_products = sys._getframe(1).f_globals["__name__"].startswith("queuety_async.")
+        return (_plain if is_the_products else connect_patiently)(*args, **options)
 
-        def connect(*args, **options):
-            is_a_test = sys._getframe(1).f_globals["__name__"].startswith("tests.")
-            return (connect_patiently if is_a_test else plain)(*args, **options)
-
-        monkeypatch.setattr(asyncpg, "connect", connect)
+    # Connections that tests open may wait as long as they like. The product's must see to that themselves.
+    asyncpg.connect = _connect
+    asyncpg.create_pool = partial(asyncpg.create_pool, server_settings={"options": PATIENT})
+    os.environ["PGOPTIONS"] = PATIENT  # psycopg reads this, and asyncpg does not.
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,11 @@ HOSTILE_DEFAULTS = {
     "TimeZone": "Pacific/Chatham",
     "bytea_output": "escape",
 }
+PATIENT = " ".join(
+    [r"-c default_transaction_isolation=read\ committed"]
+    + [f"-c {name}=0" for name in HOSTILE_DEFAULTS if name.endswith("timeout")]
+)
+"""Start-up options that undo the timeouts and the isolation level, for a test's own connections."""
 
 
 def dsn_at(port, user="postgres"):
