@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import secrets
+import re
 from collections.abc import Awaitable, Callable
+from copy import copy
+from urllib.parse import unquote, urlsplit
 
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
@@ -27,22 +28,57 @@ class Guard:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
         refusal = await self._check(Request(scope, receive)) if scope["type"] == "http" else None
+        scope["queuety.permissions"] = Permissions(self._authorize, scope)
         await (refusal or self._app)(scope, receive, send)
 
     async def _check(self, request: Request) -> Response | None:
-        try:
-            verdict = await run_in_threadpool(self._authorize, request)
-            if inspect.isawaitable(verdict):
-                verdict = await verdict
-        except HTTPException as error:
-            return PlainTextResponse(str(error.detail), error.status_code, error.headers)
-        if isinstance(verdict, Response):
-            return verdict
-        if verdict is not True:  # Not merely truthy: frameworks' anonymous users are.
-            return PlainTextResponse("You are not allowed to do this.", 403)
-        if request.method not in ("GET", "HEAD") and _is_cross_site(request):
+        refusal = await _refusal(self._authorize, request)
+        if request.method in ("GET", "HEAD"):
+            return refusal
+        if refusal is None and _is_cross_site(request):
             return PlainTextResponse("This request came from another site. Use the dashboard's own buttons.", 403)
-        return None
+        if refusal is not None and refusal.status_code in (307, 308):
+            # These two would make the browser repeat the POST at the login page.
+            refusal = copy(refusal)
+            refusal.status_code = 303
+        return refusal
+
+
+class Permissions:
+    """Tells a page which buttons its visitor can use, by asking `authorize` about the POST that each would send."""
+
+    def __init__(self, authorize: Authorize, scope: Scope) -> None:
+        self._authorize = authorize
+        self._scope = dict(scope)
+        self._answers: dict[str, bool] = {}
+
+    async def may_post(self, url: str) -> bool:
+        """Buttons that differ only in their job, flow, queue or key share one answer."""
+        _, _, path, query, _ = urlsplit(url)
+        kind = re.sub(r"/\d+/", "/", path)
+        if kind not in self._answers:
+            post = {"method": "POST", "path": unquote(path), "raw_path": path.encode(), "query_string": query.encode()}
+            self._answers[kind] = await _refusal(self._authorize, Request(self._scope | post, _empty_body)) is None
+        return self._answers[kind]
+
+
+async def _refusal(authorize: Authorize, request: Request) -> Response | None:
+    """What to answer in place of the request, or None if it is allowed."""
+    try:
+        verdict = await run_in_threadpool(authorize, request)
+        if inspect.isawaitable(verdict):
+            verdict = await verdict
+    except HTTPException as error:
+        return PlainTextResponse(str(error.detail), error.status_code, error.headers)
+    if isinstance(verdict, Response):
+        return verdict
+    if verdict is not True:  # Not merely truthy: frameworks' anonymous users are.
+        return PlainTextResponse("You are not allowed to do this.", 403)
+    return None
+
+
+async def _empty_body() -> Message:
+    return {"type": "http.request"}
 
 
 def _is_cross_site(request: Request) -> bool:
@@ -51,33 +87,3 @@ def _is_cross_site(request: Request) -> bool:
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")
     return origin is not None and origin.partition("://")[2] != request.headers.get("host")
-
-
-class Token:
-    """The standalone server's check. The token comes in the URL once, and in a cookie from then on."""
-
-    def __init__(self, value: str, port: int) -> None:
-        self._value = value
-        self._cookie = f"queuety_token_{port}"  # Browsers share a host's cookies among its ports.
-
-    def authorize(self, request: Request) -> bool | Response:
-        if self._matches(request.query_params.get("token")) or self._matches(request.cookies.get(self._cookie)):
-            return True
-        return PlainTextResponse("This needs a token. Open the URL that `queuety-async dashboard` printed.", 403)
-
-    def remembered_by(self, app: ASGIApp) -> ASGIApp:
-        async def set_cookie(scope: Scope, receive: Receive, send: Send) -> None:
-            async def send_with_cookie(message: Message) -> None:
-                if message["type"] == "http.response.start":
-                    secure = "; Secure" if scope["scheme"] == "https" else ""
-                    cookie = f"{self._cookie}={self._value}; Path=/; HttpOnly; SameSite=Lax{secure}"
-                    MutableHeaders(scope=message).append("set-cookie", cookie)
-                await send(message)
-
-            in_url = scope["type"] == "http" and self._matches(Request(scope).query_params.get("token"))
-            await app(scope, receive, send_with_cookie if in_url else send)
-
-        return set_cookie
-
-    def _matches(self, given: str | None) -> bool:
-        return given is not None and secrets.compare_digest(given.encode(), self._value.encode())

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+from functools import partial
 from math import ceil
 
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 
 from ..admin import Admin, NotFound, QueueInfo
 from ..core.checks import MAX_COUNT, whole_number
 from ..core.info import Status
-from .render import render, url
+from .queues import queue_rows
+from .render import HEADERS, render, url
 
 PAGE = 50
 SPANS = (60, 300, 900)
+
+Page = Callable[[Admin, Request], Awaitable[Response]]
 
 
 async def overview(admin: Admin, request: Request) -> Response:
     queue, span, offset = text(request, "queue"), number(request, "span") or 300, _offset(request)
     queues = _only(queue, await admin.queues())
+    alive = [worker for worker in await admin.workers() if worker.alive]
     steps = await admin.throughput(span, queue=queue)
-    return render(
+    return await render(
         request,
         "overview",
         queue=queue,
         queues=queues,
         totals=_totals(queues),
-        workers=[worker for worker in await admin.workers() if worker.alive],
+        rows=await queue_rows(admin, queues[offset : offset + PAGE], alive),
+        workers=alive,
         steps=steps,
         finished_top=_axis_top(max(step.finished for step in steps) / 5),
         failed_top=_axis_top(max(step.failed for step in steps) / 5),
@@ -45,47 +52,66 @@ async def jobs(admin: Admin, request: Request) -> Response:
     page = await admin.jobs(status=status, queue=queue, name=name, before=before, limit=PAGE)
     queues = await admin.queues()
     totals = _totals([each for each in queues if queue in (None, each.name)])
-    return render(
+    return await render(
         request, "jobs", page=page, status=status, queue=queue, name=name, before=before, queues=queues, totals=totals
     )
 
 
 async def job(admin: Admin, request: Request) -> Response:
     detail = await admin.job(request.path_params["id"])
-    return render(request, "job", detail=detail, job=detail.info)
+    return await render(request, "job", detail=detail, job=detail.info)
+
+
+async def job_value(field: str, admin: Admin, request: Request) -> Response:
+    """A payload or a result in full, for one that is too long for the job's page."""
+    detail = await admin.job(request.path_params["id"])
+    return JSONResponse(getattr(detail.info, field), headers=HEADERS)
+
+
+async def retry_buried_question(admin: Admin, request: Request) -> Response:
+    """What "Retry all" asks before it acts. Counting is costly, so it is not part of the page that refreshes."""
+    queue, name = text(request, "queue"), text(request, "name")
+    count = await admin.count(status=Status.BURIED, queue=queue, name=name)
+    named = f"named “{name}”" if name else "of every name"
+    within = f"in the queue “{queue}”" if queue else "in every queue"
+    question = f"Retry {count:,} buried {'job' if count == 1 else 'jobs'} {named}, {within}?"
+    return PlainTextResponse(question, headers=HEADERS)
 
 
 async def workers(admin: Admin, request: Request) -> Response:
-    return render(request, "workers", workers=await admin.workers())
+    return await render(request, "workers", workers=await admin.workers())
 
 
 async def limits(admin: Admin, request: Request) -> Response:
     search, offset = text(request, "search") or "", _offset(request)
     page = await admin.limits(search=search, limit=PAGE, offset=offset)
-    return render(request, "limits", page=page, search=search, offset=offset, size=PAGE)
+    return await render(request, "limits", page=page, search=search, offset=offset, size=PAGE)
 
 
 async def flows(admin: Admin, request: Request) -> Response:
     before = number(request, "before")
     found = await admin.flows(before=before, limit=PAGE + 1)
     older = found[PAGE - 1].id if len(found) > PAGE else None
-    return render(request, "flows", flows=found[:PAGE], before=before, older=older)
+    return await render(request, "flows", flows=found[:PAGE], before=before, older=older)
 
 
 async def flow(admin: Admin, request: Request) -> Response:
     id, after = request.path_params["id"], number(request, "after") or 0
     info, page = await admin.flow(id), await admin.flow_jobs(id, after=after, limit=PAGE)
-    return render(request, "flow", flow=info, page=page, after=after)
+    return await render(request, "flow", flow=info, page=page, after=after)
 
 
 async def schedules(admin: Admin, request: Request) -> Response:
-    return render(request, "schedules", schedules=await admin.schedules())
+    return await render(request, "schedules", schedules=await admin.schedules())
 
 
-ROUTES = {
+ROUTES: dict[str, Page] = {
     "/": overview,
     "/jobs": jobs,
     "/jobs/{id:int}": job,
+    "/jobs/{id:int}/payload": partial(job_value, "payload"),
+    "/jobs/{id:int}/result": partial(job_value, "result"),
+    "/jobs/retry-buried": retry_buried_question,
     "/workers": workers,
     "/limits": limits,
     "/flows": flows,

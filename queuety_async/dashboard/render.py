@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from ..core.info import Status
 
 MAX_TEXT = 100_000
 
-_HEADERS = {
+HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -29,16 +30,37 @@ _HEADERS = {
 }
 
 
-def render(request: Request, template: str, **values: Any) -> HTMLResponse:
-    page = _templates.get_template(f"{template}.html")
-    html = page.render(values, url=partial(url, request), query=request.query_params, now=datetime.now(UTC))
-    return HTMLResponse(html, headers=_HEADERS)
+async def render(request: Request, template: str, **values: Any) -> HTMLResponse:
+    html = await _templates.get_template(f"{template}.html").render_async(
+        values,
+        url=partial(url, request),
+        here=_here(request),
+        may_post=request.scope["queuety.permissions"].may_post,
+        query=request.query_params,
+        now=datetime.now(UTC),
+    )
+    return HTMLResponse(html, headers=HEADERS)
 
 
-def url(request: Request, path: str, **query: object) -> str:
+def url(request: Request, path: str, /, **query: object) -> str:
     """A link within the dashboard. It names no host, so it is right behind any proxy."""
+    return quote(request.scope["queuety.prefix"].rstrip("/")) + path + _query_string(query)
+
+
+def _here(request: Request) -> str:
+    """This page within the dashboard, with its filters and without what is good for only one view."""
+    path = request.scope["path"].removeprefix(request.scope["queuety.prefix"].rstrip("/"))
+    kept = {name: value for name, value in request.query_params.items() if name not in ("token", "done", "subject")}
+    return "/" + quote(path.lstrip("/")) + _query_string(kept)
+
+
+def _query_string(query: Mapping[str, object]) -> str:
     given = urlencode({name: value for name, value in query.items() if value is not None and value != ""})
-    return quote(request.scope["queuety.prefix"].rstrip("/")) + path + (given and f"?{given}")
+    return given and f"?{given}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}".rstrip("0").rstrip(".")
 
 
 def _duration(seconds: float) -> str:
@@ -55,24 +77,26 @@ def _duration(seconds: float) -> str:
 
 def _as_text(value: object) -> object:
     """Everything that a template prints passes here, so control characters show as escapes wherever they are."""
-    if isinstance(value, str) and not isinstance(value, Markup):
-        return printable(value, MAX_TEXT, keep="\n\t")
-    return value
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    if (excess := len(value) - MAX_TEXT) > 0:
+        value = f"{value[: MAX_TEXT // 2]}\n\n[{excess:,} characters are left out here]\n\n{value[-MAX_TEXT // 2 :]}"
+    return printable(value, len(value), keep="\n\t")
 
 
 _templates = Environment(
     loader=PackageLoader("queuety_async.dashboard"),
     autoescape=True,
+    enable_async=True,
     finalize=_as_text,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(statuses=list(Status))
+_templates.globals.update(statuses=list(Status), max_text=MAX_TEXT)
 _templates.filters.update(
     duration=_duration,
     json=partial(json.dumps, indent=2, ensure_ascii=False),
-    number=lambda value: f"{value:,.2f}".rstrip("0").rstrip("."),
-    serving=lambda workers, queue: sum(each.queues is None or queue in each.queues for each in workers),
+    number=_number,
     utc=lambda moment, form="%Y-%m-%d %H:%M:%S UTC": moment.astimezone(UTC).strftime(form),
 )

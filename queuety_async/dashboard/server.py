@@ -9,7 +9,7 @@ import uvicorn
 
 from ..app import Queuety
 from ..core.errors import ConfigurationError
-from .access import Token
+from .login import TokenLogin
 from .site import Dashboard
 
 
@@ -23,8 +23,7 @@ async def serve(app: Queuety, host: str, port: int, token: str, announce: Callab
     with listener:
         async with app:
             port = listener.getsockname()[1]
-            check = Token(token, port)
-            site = check.remembered_by(Dashboard(app, authorize=check.authorize))
+            site = TokenLogin(Dashboard(app, authorize=lambda request: True), token)
             # An access log would hold the token.
             config = uvicorn.Config(
                 site, access_log=False, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=3

@@ -1,70 +1,124 @@
-// Every page works without this. It adds live refresh, confirmation and the theme switch.
-const root = document.documentElement;
-if (localStorage.queuetyTheme) root.dataset.theme = localStorage.queuetyTheme;
+// Every page works without this. It adds live refresh, confirmation, and actions that do not leave the page.
+import { disable, dropGone, notify, reportOutage, show, showNoticeOf } from "./view.js";
 
-// The token and an action's notice are good for one view, and stay out of bookmarks.
-const address = new URL(location);
-for (const name of ["token", "done", "count"]) address.searchParams.delete(name);
-history.replaceState(null, "", address);
+const INTERVAL = 2000;
+const OVERDUE = 3000;
+const PAGE_TIMEOUT = 12_000;
+const ACTION_TIMEOUT = 150_000;
 
-addEventListener("click", (event) => {
-  if (!event.target.closest("#theme")) return;
-  const isDark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  localStorage.queuetyTheme = root.dataset.theme = isDark ? "light" : "dark";
-});
+// A reading that began before an action, or during it, may show what the action has since changed.
+let isActing = false;
+let actionsEnded = 0;
+
+async function request(url, timeout, options = {}) {
+  try {
+    const response = await fetch(url, { signal: AbortSignal.timeout(timeout), ...options });
+    const text = await response.text();
+    return { response, text, page: new DOMParser().parseFromString(text, "text/html") };
+  } catch {
+    throw new Error("The dashboard's server did not answer.");
+  }
+}
+
+const isOurs = (page) => page.querySelector("#live") && page.querySelector("#notice");
+const problemOf = ({ response, page }) =>
+  (page.getElementById("problem") ?? page.body).textContent.trim().slice(0, 300) || `The answer was ${response.status}.`;
+
+// Only a login check redirects a reading. Loading the page again takes the reader to that login.
+async function read(url) {
+  const answer = await request(url, PAGE_TIMEOUT, { redirect: "manual" });
+  if (answer.response.type !== "opaqueredirect") return answer;
+  location.reload();
+  throw new Error("You have been signed out.");
+}
+
+function update(answer) {
+  if (!isOurs(answer.page) || answer.response.status >= 500) return reportOutage(problemOf(answer));
+  show(answer.page);
+  reportOutage();
+}
+
+// Returns how long to wait for the next. A page that is slow to make is asked for less often, to spare the database.
+async function refresh() {
+  const began = performance.now();
+  const actionsBefore = actionsEnded;
+  const overdue = setTimeout(reportOutage, OVERDUE, "An update is overdue.");
+  try {
+    const answer = await read(location);
+    if (!isActing && actionsEnded === actionsBefore) update(answer);
+    return answer.response.ok ? Math.min(Math.max(INTERVAL, 20 * (performance.now() - began)), 20_000) : INTERVAL;
+  } catch (error) {
+    reportOutage(error.message);
+    return INTERVAL;
+  } finally {
+    clearTimeout(overdue);
+  }
+}
+
+async function keepRefreshing() {
+  setTimeout(keepRefreshing, document.hidden ? INTERVAL : await refresh());
+}
+
+// A bulk action's question comes from the server, which counts the jobs at the moment of asking.
+async function isConfirmed(form) {
+  if (!("asksServer" in form.dataset)) return !form.dataset.confirm || confirm(form.dataset.confirm);
+  const answer = await read(form.action);
+  if (!answer.response.ok) throw new Error(problemOf(answer));
+  return confirm(answer.text);
+}
+
+async function post(form) {
+  const answer = await request(form.action, ACTION_TIMEOUT, { method: "POST" }).catch((error) => {
+    throw new Error(`${error.message} Check whether the action was done.`);
+  });
+  if (!answer.response.redirected) throw new Error(problemOf(answer));
+  if (!isOurs(answer.page)) return location.reload();
+  showNoticeOf(answer.page);
+  update(answer);
+  dropGone();
+}
+
+async function act(form) {
+  isActing = true;
+  const enable = disable();
+  try {
+    if (await isConfirmed(form)) await post(form);
+  } catch (error) {
+    notify("bad", error.message);
+  } finally {
+    isActing = false;
+    actionsEnded++;
+    enable();
+  }
+}
 
 addEventListener("submit", (event) => {
-  const question = event.target.dataset.confirm;
-  if (question && !confirm(question)) event.preventDefault();
+  if (event.target.method !== "post") return;
+  event.preventDefault();
+  if (!isActing && !event.submitter?.ariaDisabled) act(event.target);
+});
+
+// However slow a double click is, its second half is not a new decision.
+addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("form[method=post]")) event.preventDefault();
 });
 
 addEventListener("change", (event) => {
   if (event.target.matches("select")) event.target.form.requestSubmit();
 });
 
-// Rows must not move under someone who is about to click, or who is reading or copying.
-function isInUse() {
-  const busy = "#live :is(.moving tbody:hover, .column:hover, :focus-visible, :active)";
-  return !getSelection().isCollapsed || document.querySelector(busy) !== null;
-}
-
-function show(page) {
-  const live = document.getElementById("live");
-  const fresh = page.getElementById("live");
-  for (const old of live.querySelectorAll("details[id]")) page.getElementById(old.id)?.toggleAttribute("open", old.open);
-  const scrollers = () => [...document.querySelectorAll("#live :is(pre, .scroll)")];
-  const offsets = scrollers().map((box) => [box.scrollLeft, box.scrollTop]);
-  live.replaceWith(fresh);
-  scrollers().forEach((box, n) => offsets[n] && box.scrollTo(...offsets[n]));
-}
-
-function report(state, text, detail = "") {
-  const badge = document.getElementById("pulse");
-  Object.assign(badge, { className: state, textContent: text, title: detail });
-}
-
-async function refresh() {
-  const began = performance.now();
-  if (isInUse()) report("held", "Held");
-  else if (!document.hidden) {
-    try {
-      const response = await fetch(location, { signal: AbortSignal.timeout(30_000) });
-      const page = new DOMParser().parseFromString(await response.text(), "text/html");
-      if (!page.getElementById("live") || response.status >= 500) {
-        throw new Error((page.getElementById("problem") ?? page.body).textContent.trim().slice(0, 300));
-      }
-      if (!isInUse()) show(page);
-      report("on", "Live");
-    } catch (error) {
-      report("off", "Out of date", error.message);
-    }
-  }
-  // A page that is slow to make is asked for less often, so that an open tab is no burden on the database.
-  setTimeout(refresh, Math.min(Math.max(2000, 20 * (performance.now() - began)), 20_000));
-}
-
-addEventListener("DOMContentLoaded", () => {
-  if (document.querySelector("[data-final]")) return;
-  report(...(document.getElementById("problem") ? ["off", "Out of date"] : ["on", "Live"]));
-  setTimeout(refresh, 2000);
+// After Back, a browser puts back what was typed. The fields must show the filter that the list has.
+addEventListener("pageshow", (event) => {
+  if (event.persisted) for (const form of document.forms) form.reset();
 });
+
+// The token and an action's notice are good for one view, and stay out of bookmarks.
+const { prefix, here } = document.body.dataset;
+if (new URLSearchParams(location.search).has("token")) localStorage.queuetyPrefix = prefix;
+history.replaceState(null, "", prefix + here + location.hash);
+
+showNoticeOf(document);
+if (!document.querySelector("[data-final]")) {
+  reportOutage(document.getElementById("problem")?.textContent);
+  setTimeout(keepRefreshing, INTERVAL);
+}
