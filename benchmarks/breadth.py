@@ -124,7 +124,7 @@ async def measure(app: Queuety, load: Load, jobs: int, command: bool) -> tuple[f
         began = monotonic()
         await value(
             app,
-            """WITH resumed AS (DELETE FROM queuety.paused) SELECT pg_notify(queuety.channel('work'), '["survey"]')""",
+            "WITH resumed AS (DELETE FROM queuety.paused) SELECT queuety.notify('workers', 'poll')",
         )
         await until(app, f"SELECT NOT EXISTS (SELECT FROM queuety.live WHERE id = {refs[-1].id})", 0.005)
         await until(app, "SELECT coalesce(min(id), 1e9) >= 1e9 FROM queuety.live", 0.005)

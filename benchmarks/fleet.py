@@ -14,7 +14,7 @@ from .harness import fresh_database
 
 
 async def value(app: Queuety, query: str, *args: object) -> object:
-    return await app.db.run(lambda connection: connection.fetchval(query, *args), 600)
+    return await app.db.run(lambda connection: connection.fetchval(app.db.sql.expand(query), *args), 600)
 
 
 async def until(app: Queuety, query: str, pause: float = 0.01) -> None:

@@ -24,8 +24,8 @@ SAMPLE = """
             WHERE datname = current_database() AND application_name = 'queuety-async'),
            (SELECT count(*) FROM queuety.live),
            pg_total_relation_size('queuety.live'),
-           pg_total_relation_size('queuety.gates') + pg_total_relation_size('queuety.counts')"""
-COMPLETED = "SELECT coalesce(sum(n), 0)::bigint FROM queuety.tallies WHERE status = 'completed'"
+           pg_total_relation_size('queuety.gates') + pg_total_relation_size('queuety.charges')"""
+COMPLETED = "SELECT coalesce(sum(n), 0)::bigint FROM queuety.job_counts WHERE status = 'completed'"
 
 
 class Plain(Job):

@@ -11,19 +11,23 @@ from .core.errors import (
     DispatchError,
     JobNotFound,
     JobTimeout,
+    LimitTimeout,
     LockExpired,
     NoResult,
     PayloadError,
     QueuetyError,
     Skip,
+    SlowDown,
     Superseded,
     WorkerLost,
     is_failure,
 )
-from .core.gates import Gate, Slot, Wait
+from .core.gates import Gate, GateState, Holder, Slot, Wait
 from .core.info import AttemptError, JobInfo, Progress, Status
 from .core.job import Job, Middleware, Next
 from .flows import Batch, Chain, FlowInfo, FlowNotFound, FlowRef, FlowStatus, current_batch
+from .limits.acquire import Permit, acquire
+from .limits.guard import Guard
 from .middleware import RateLimitExceeded, Throttled
 from .worker import Worker
 
@@ -41,29 +45,36 @@ __all__ = [
     "FlowRef",
     "FlowStatus",
     "Gate",
+    "GateState",
+    "Guard",
+    "Holder",
     "Job",
     "JobContext",
     "JobInfo",
     "JobNotFound",
     "JobRef",
     "JobTimeout",
+    "LimitTimeout",
     "LockExpired",
     "Middleware",
     "Next",
     "NoResult",
     "PayloadError",
+    "Permit",
     "Progress",
     "Queuety",
     "QueuetyError",
     "RateLimitExceeded",
     "Skip",
     "Slot",
+    "SlowDown",
     "Status",
     "Superseded",
     "Throttled",
     "Wait",
     "Worker",
     "WorkerLost",
+    "acquire",
     "current_batch",
     "current_job",
     "is_failure",

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import timedelta
 from ssl import SSLContext
 from types import SimpleNamespace
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, NamedTuple, Self, TypeVar, Unpack
 
 import anyio
 
@@ -27,6 +27,9 @@ from .core.job import Job, Middleware, Returns
 from .core.layers import entry_of
 from .core.options import DispatchOptions, StartOptions
 from .flows import Flow, FlowRef
+from .limits.acquire import Permit
+from .limits.callers import Callers
+from .limits.guard import Guard
 from .postgres.address import Password
 from .postgres.database import Database
 from .postgres.migrate import ensure_schema
@@ -39,6 +42,11 @@ R = TypeVar("R")
 Hook = TypeVar("Hook", bound="Callable[[Queuety], AsyncIterator[None]]")
 
 _ON_ANOTHER_LOOP = "this app is open on another event loop: make one app for each loop"
+
+
+class _Parts(NamedTuple):
+    client: Client
+    callers: Callers
 
 
 class _LoopOwner:
@@ -113,7 +121,7 @@ class Queuety:
         """Each is called with every run and its outcome, on the worker that ran it."""
         self.trace_hook: Callable[[], str | None] | None = None
         """Called at each dispatch. What it returns reaches the job as `current_job().trace`."""
-        self._client: Client | None = None
+        self._parts: _Parts | None = None
         self._closers = AsyncExitStack()
         self._users = 0
         self._opening = asyncio.Lock()
@@ -131,7 +139,7 @@ class Queuety:
             async with self._opening:
                 if self._users == 0:
                     async with AsyncExitStack() as closers:
-                        self._client = await self._open(closers)
+                        self._parts = await self._open(closers)
                         self._closers = closers.pop_all()
                     open_apps[self] = asyncio.get_running_loop()
                 self._users += 1
@@ -154,13 +162,13 @@ class Queuety:
                     self._users -= 1
                     if self._users == 0:
                         del open_apps[self]
-                        self._client = None
+                        self._parts = None
                         self._outer_apps.clear()
                         await self._closers.aclose()
         finally:
             self._owner.release()
 
-    async def _open(self, closers: AsyncExitStack) -> Client | None:
+    async def _open(self, closers: AsyncExitStack) -> _Parts | None:
         dsn = self.dsn or os.environ.get("QUEUETY_DSN")
         if not dsn:
             raise ConfigurationError(
@@ -180,16 +188,21 @@ class Queuety:
         await ensure_schema(db, migrate=self.auto_migrate)
         client = Client(db)
         closers.push_async_callback(client.close)
-        return client
+        callers = Callers(db)
+        closers.push_async_callback(callers.close)
+        return _Parts(client, callers)
 
-    @property
-    def client(self) -> Client:
+    def _opened(self) -> _Parts:
         """The parts of the open app. Raises `ConfigurationError` if it is not open on this event loop."""
-        if self._client is None:
+        if self._parts is None:
             raise ConfigurationError("the app is not open: use it inside `async with app:`")
         if self._owner.loop is not asyncio.get_running_loop():
             raise ConfigurationError(_ON_ANOTHER_LOOP)
-        return self._client
+        return self._parts
+
+    @property
+    def client(self) -> Client:
+        return self._opened().client
 
     @property
     def db(self) -> Database:
@@ -198,6 +211,10 @@ class Queuety:
     @property
     def results(self) -> ResultWaiter:
         return self.client.results
+
+    @property
+    def callers(self) -> Callers:
+        return self._opened().callers
 
     def _trace(self) -> str | None:
         return self.trace_hook() if self.trace_hook else None
@@ -225,6 +242,12 @@ class Queuety:
     async def dispatch_flow(self, flow: Flow, **options: Unpack[StartOptions]) -> FlowRef:
         """Store a `Chain` or a `Batch`, all or nothing. See `Flow.dispatch`."""
         return FlowRef(self, *await flow.store(self.client, options, self._trace()))
+
+    def acquire(
+        self, *guards: Guard, timeout: Duration | None = None, priority: int = 0
+    ) -> AbstractAsyncContextManager[Permit]:
+        """Guard a block through this app, where several are open. See `queuety_async.acquire`."""
+        return Permit(self.callers, guards, timeout, priority)
 
     def schedule(self, job: Job, **options: Unpack[ScheduleOptions]) -> None:
         """Have this app's workers dispatch `job` once at each tick of `cron` (in `timezone`, or UTC) or `every`.

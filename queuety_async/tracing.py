@@ -13,7 +13,8 @@ from .app import Queuety
 from .core.checks import printable
 from .core.context import JobContext, current_job
 from .core.job import Job, Next
-from .worker.outcome import Outcome, format_error, message_of
+from .worker.outcome import Outcome
+from .worker.tracebacks import format_error, message_of
 
 try:
     from opentelemetry import context, propagate, trace
@@ -70,8 +71,8 @@ class Tracing:
         # A run whose payload no longer fits its class reaches no middleware.
         span = self._open.pop(run, None) or self._start(run, _context_of(run), time.time_ns() - int(seconds * 1e9))
         span.set_attribute("queuety.outcome", outcome.kind)
-        if outcome.reason:
-            span.set_attribute("queuety.reason", outcome.reason)
+        if reason := outcome.reason or outcome.gate:
+            span.set_attribute("queuety.reason", str(reason))
         if outcome.error is not None and span.is_recording():
             kind = printable(type(outcome.error).__qualname__)
             span.set_attribute("error.type", kind)

@@ -37,7 +37,7 @@ async def reaches(ref, status, timeout=30):
 
 async def sql(app, text, *args):
     """Run SQL in which `queuety.` stands for the app's schema."""
-    text = text.replace("queuety.", f'"{app.schema}".')
+    text = app.db.sql.expand(text)
     return await app.db.run(lambda connection: connection.fetch(text, *args), 60)
 
 

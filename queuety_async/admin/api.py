@@ -189,6 +189,10 @@ class Admin:
         await self._check_queue(name_of("queue", queue))
         return bool(await self._act("admin_resume", queue))
 
+    async def unblock(self, key: str) -> bool:
+        """Let the jobs of an `in_order` key go on past the buried one that blocks them. Returns false if none does."""
+        return bool((await self._act("admin_unblock", name_of("key", key)))[0][0])
+
     async def reset_throttle(self, key: str) -> None:
         """Forget a throttle's exceptions and wake its waiters. `key` is its own, or as shown. Raises `NotFound`."""
         gate = Gate("ThrottlesExceptions", key_of("key", key))

@@ -61,11 +61,16 @@ class JobPage:
 
 @dataclass(frozen=True)
 class Holder:
-    """A worker's slots at a limit, and the latest of its jobs to take one."""
+    """Slots at a limit. `worker` is None for a caller of `acquire`, and `job` until its worker's next heartbeat."""
 
-    worker: int
+    worker: int | None
     slots: int
     job: int | None
+
+    def __str__(self) -> str:
+        if self.worker is None:
+            return "a caller of acquire"
+        return f"{'a job' if self.job is None else f'job {self.job}'} on worker {self.worker}"
 
 
 @dataclass(frozen=True)

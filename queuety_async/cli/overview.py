@@ -95,11 +95,7 @@ def limits(search: str, limit: int | None, reset: str | None, as_json: bool, **d
 
 
 def holders(limit: Limit) -> str | None:
-    shown = [
-        f"job {holder.job}{f' and {holder.slots - 1:,} more' if holder.slots > 1 else ''} on worker {holder.worker}"
-        for holder in limit.holders
-    ]
-    return ", ".join(shown) or None
+    return ", ".join(map(str, limit.holders)) or None
 
 
 def opening(limit: Limit) -> str:

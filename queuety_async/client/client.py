@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..postgres.database import Database
+from .announcer import Announcer
 from .dispatch import Dispatcher
 from .results import ResultWaiter
 
@@ -10,7 +11,8 @@ from .results import ResultWaiter
 class Client:
     def __init__(self, db: Database) -> None:
         self.db = db
-        self.dispatcher = Dispatcher(db)
+        self.announcer = Announcer(db)
+        self.dispatcher = Dispatcher(db, self.announcer)
         self.results = ResultWaiter(db)
 
     async def close(self) -> None:
@@ -18,3 +20,4 @@ class Client:
             await self.results.close()
         finally:
             await self.dispatcher.close()
+            await self.announcer.close()

@@ -18,7 +18,8 @@ from ..postgres import callers
 from ..postgres.batching import Batcher
 from ..postgres.connection import QUERY_TIMEOUT
 from ..postgres.database import Database
-from .rows import AT, KEY, PAYLOAD, Options, Row
+from .announcer import Announcer
+from .rows import Columns, Options, Row
 
 T = TypeVar("T")
 
@@ -29,17 +30,19 @@ CHUNK_ROWS = 5000
 CHUNK_BYTES = 2_000_000
 RECONNECT_FOR = 2.0
 DEADLINE = 30
+SHORT_WAIT = "100ms"
 
 
 class Dispatcher:
     """Stores rows. Single dispatches from many tasks share statements."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, announcer: Announcer) -> None:
         self._db = db
-        # Apart, because a unique dispatch may have to wait for someone's open transaction.
-        self._plain = _Batcher(self, "enqueue")
-        self._unique = _Batcher(self, "enqueue_unique_or_yield")
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._announcer = announcer
+        # Unique dispatches are batched apart from the rest, since one may have to wait for an open transaction.
+        self._plain = _SharedStatement(self, patience=None)
+        self._unique = _SharedStatement(self, patience=SHORT_WAIT)
+        self._turns: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
 
     async def store_one(self, row: Row, options: Options) -> Stored:
         if options.connection is None:
@@ -53,45 +56,47 @@ class Dispatcher:
     async def _store_contested(self, row: Row) -> Stored:
         """Twins take turns and wait in short spells, or a few of them would tie up every connection."""
         give_up_at = monotonic() + QUERY_TIMEOUT
-        async with self._turns.setdefault(row[KEY], asyncio.Lock()):
+        async with self._turns.setdefault(row.settings.unique_key, asyncio.Lock()):
             while monotonic() < give_up_at:
                 try:
-                    return (await self.send("enqueue_unique_or_yield", [row]))[0]
+                    return (await self.send([row], SHORT_WAIT))[0]
                 except DispatchError as error:
-                    if error.sqlstate != "55P03":
+                    if error.sqlstate != asyncpg.LockNotAvailableError.sqlstate:
                         raise
         raise DispatchError(
             f"the job was not stored: a transaction that used the same unique key stayed open for {QUERY_TIMEOUT:g} s"
         )
 
     async def store(self, rows: Sequence[Row], options: Options) -> list[Stored]:
-        """All or nothing."""
-        query = "enqueue_unique" if options.unique else "enqueue"
+        """Store all of the rows or none."""
         if options.connection is not None:
-            # One statement, however large, since the caller's connection may be in autocommit.
-            return await self._insert(options.connection, query, rows)
-        return await self.send(query, rows)
+            # It is one statement, however large, since the caller's connection may be in autocommit.
+            return await self._insert(options.connection, rows, in_outbox=True)
+        return await self.send(rows)
 
-    async def send(self, query: str, rows: Sequence[Row]) -> list[Stored]:
+    async def send(self, rows: Sequence[Row], patience: str | None = None) -> list[Stored]:
+        """Commit rows on a connection of the app's. A unique key that is in use is waited for up to `patience`."""
         if len(rows) == 1 or len(chunks := list(_chunks(rows))) == 1:
-            return await self.commit(lambda connection: self._insert(connection, query, rows))
+            return await self.commit(lambda connection: self._insert(connection, rows, False, patience))
 
         async def all_or_nothing(connection: asyncpg.Connection) -> list[Stored]:
-            # Not connection.transaction(), whose ROLLBACK could hang; the link drops the connection instead.
+            # The ROLLBACK of connection.transaction() could hang, so on an error the connection is dropped instead.
+            # The transaction is long, so like a caller's it uses the outbox, and holds no order key's lock.
             await connection.execute("BEGIN")
-            stored = [one for chunk in chunks for one in await self._insert(connection, query, chunk)]
+            stored = [one for chunk in chunks for one in await self._insert(connection, chunk, True, patience)]
             await connection.execute("COMMIT")
             return stored
 
         return await self.commit(all_or_nothing, QUERY_TIMEOUT + 2 * len(chunks))
 
-    async def _insert(self, connection: Any, query: str, rows: Sequence[Row]) -> list[Stored]:
-        columns = list(map(list, zip(*rows, strict=True)))
-        if query == "enqueue" and len(rows) > 1:
-            for n, column in enumerate(columns):
-                if n != PAYLOAD and column.count(column[0] if n < AT else None) == len(rows):
-                    del column[1:]
-        ids, created = await callers.fetch_row(connection, self._db.sql[query], *columns)
+    async def _insert(
+        self, connection: Any, rows: Sequence[Row], in_outbox: bool, patience: str | None = None
+    ) -> list[Stored]:
+        is_unique = rows[0].settings.unique_key is not None
+        ids, created, transaction = await callers.fetch_row(
+            connection, self._db.sql["enqueue"], *Columns.of(rows), is_unique, in_outbox, patience
+        )
+        self._announcer.follow(transaction)
         return list(zip(ids, created or [True] * len(ids), strict=True))
 
     async def commit(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
@@ -102,7 +107,7 @@ class Dispatcher:
                 return await self._db.run(work, timeout)
             except DatabaseError as error:
                 never_sent = error.sqlstate is None and not error.may_have_committed
-                if not (never_sent or error.sqlstate == "40P01") or monotonic() > give_up_at:
+                if not never_sent or monotonic() > give_up_at:
                     raise _dispatch_error(error, error.may_have_committed) from error
             await asyncio.sleep(0.1)
 
@@ -111,12 +116,12 @@ class Dispatcher:
         await self._unique.batcher.idle()
 
 
-class _Batcher:
+class _SharedStatement:
     """A future's result is None if its batch was refused, and its row should be tried alone."""
 
-    def __init__(self, dispatcher: Dispatcher, query: str) -> None:
+    def __init__(self, dispatcher: Dispatcher, patience: str | None) -> None:
         self._dispatcher = dispatcher
-        self._query = query
+        self._patience = patience
         self._new_future = asyncio.get_running_loop().create_future
         self._gathered: deque[_Item] = deque()
         self.batcher = Batcher(self._flush)
@@ -134,7 +139,7 @@ class _Batcher:
             row, future, _ = item = self._gathered.popleft()
             if not future.cancelled():
                 batch.append(item)
-                size += len(row[PAYLOAD])
+                size += len(row.payload)
         if self._gathered:
             self.batcher.wake()
         if not batch:
@@ -144,7 +149,7 @@ class _Batcher:
             # A send is over in 26 s at worst, so only a batch that has waited needs a timer to keep to DEADLINE.
             waited = monotonic() - batch[0][2]
             async with asyncio.timeout(max(DEADLINE - 1 - waited, 0.5) if waited > 3 else None):
-                results = await self._dispatcher.send(self._query, [row for row, _, _ in batch])
+                results = await self._dispatcher.send([row for row, _, _ in batch], self._patience)
         except TimeoutError:
             self._fail(batch, DatabaseError(f"PostgreSQL did not answer within {DEADLINE} s"), True)
         except DispatchError as error:
@@ -178,7 +183,7 @@ def _dispatch_error(cause: BaseException | None, may_have_committed: bool) -> Di
 def _chunks(rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
     start = 0
     while start < len(rows):
-        sizes = list(accumulate([len(row[PAYLOAD]) for row in rows[start : start + CHUNK_ROWS]]))
+        sizes = list(accumulate([len(row.payload) for row in rows[start : start + CHUNK_ROWS]]))
         count = bisect_left(sizes, CHUNK_BYTES, hi=len(sizes) - 1) + 1
         yield rows[start : start + count]
         start += count

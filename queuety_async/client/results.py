@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from bisect import bisect_left, bisect_right, insort
 
 import asyncpg
 import msgspec
 
 from ..core.errors import ConfigurationError, DatabaseError, QueuetyError
+from ..core.logs import get_logger
 from ..postgres.batching import Batcher
 from ..postgres.database import Database
+from ..postgres.messages import read_message
 
-log = logging.getLogger("queuety_async")
+log = get_logger("queuety_async")
 
 POLL_WHILE_LISTENING = 5.0
 POLL_OTHERWISE = 0.25
@@ -103,7 +104,7 @@ class ResultWaiter:
         self._check_all()
 
     def _notified(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
-        low, high = msgspec.json.decode(str(payload))
+        low, high = msgspec.json.decode(read_message(str(payload)).data)
         if ids := self._ids[bisect_left(self._ids, low) : bisect_right(self._ids, high)]:
             self._to_check.update(ids)
             self._batcher.wake()

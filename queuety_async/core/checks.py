@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from datetime import timedelta
@@ -35,6 +36,19 @@ def whole_number(name: str, value: int, low: int = 1, high: int = MAX_COUNT) -> 
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not low <= value <= high:
         raise ValueError(f"{name} must be from {low:,} to {high:,}, not {value!r}")
+    return int(value)
+
+
+def cost_of(value: float, limit: int | None = None) -> int:
+    """A cost is rounded up to a whole number. One over `limit` could never fit, and is refused."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise TypeError(f"cost must be a number, not {value!r}")
+        value = math.ceil(value) if math.isfinite(value) and value >= 0 else value
+    if not 0 <= value <= MAX_COUNT:
+        raise ValueError(f"cost must be from 0 to {MAX_COUNT:,}, not {value!r}")
+    if limit is not None and value > limit:
+        raise ValueError(f"a cost of {value:,} can never fit a limit of {limit:,}: split the work, or raise the limit")
     return int(value)
 
 

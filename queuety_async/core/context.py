@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterable
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack
 
 from .checks import Duration
 from .errors import ConfigurationError
-from .gates import Gate, Slot
+from .gates import Holder
 from .options import DispatchOptions, StartOptions
 
 if TYPE_CHECKING:
@@ -38,34 +37,31 @@ class App(Protocol):
     async def stats(self) -> dict[str, dict[str, int]]: ...
     def job(self, id: int) -> JobRef[Any]: ...
     def flow(self, id: int) -> Any: ...
+    def acquire(self, *guards: Any, timeout: Duration | None = None, priority: int = 0) -> Any: ...
 
 
-class JobContext(Protocol):
-    """One run of a job, from `current_job()`."""
+class JobContext(Holder, Protocol):
+    """One run of a job, from `current_job()`. `Holder` has the calls that limits are made from."""
 
     id: int
     attempt: int
     """Counts from 1. Waiting, deferring and losing a worker do not raise it."""
     max_attempts: int
-    losses: int
-    """How many runs in a row have ended with the death of their worker."""
     name: str
     queue: str
-    started: bool
-    """Whether the handler has been called."""
+    tenant: str
+    """It is empty if the job has none."""
     waited: float
     """Seconds from when the job was due until this run was claimed."""
     stopped_by: str | None
     """Once the run is over, the name of the middleware that it did not get past."""
-    trace: str | None
-    """What the app's `trace_hook` returned at dispatch."""
+
+    @property
+    def trace(self) -> str | None:
+        """What the app's `trace_hook` returned at dispatch."""
 
     @property
     def app(self) -> App: ...
-
-    @property
-    def timeout_error(self) -> Exception | None:
-        """While a time limit is cancelling the job, the error that the attempt will fail with."""
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """Show how far the job is in `JobInfo.progress`. It returns at once; the latest value is sent soon."""
@@ -76,23 +72,6 @@ class JobContext(Protocol):
         Raises `Superseded` if this run no longer owns the job, which should roll the transaction back,
         and `ConfigurationError` if the connection is not in one. `result` is stored in place of `handle`'s.
         """
-
-    def time_limit(
-        self, seconds: Duration, error: Callable[[], Exception], *, extend: bool = False
-    ) -> AbstractAsyncContextManager[None]:
-        """Cancel the block after `seconds` and raise `error()`. With `extend`, it may outlast `job_timeout`."""
-
-    def on_start(self, callback: Callable[[], object]) -> None:
-        """Call `callback` as the handler starts, which it may never do."""
-
-    def take(self, gate: Gate) -> asyncio.Future[Slot]:
-        """Ask for a slot. If the `Slot` is false it was refused: `raise Wait(gate)` to queue for one."""
-
-    def try_lock(self, gate: Gate) -> asyncio.Future[Slot]:
-        """Take the PostgreSQL advisory lock for the gate's kind and key. The `Slot` is false if it is held."""
-
-    def close(self, gate: Gate, seconds: Duration) -> None:
-        """Refuse everyone at `gate` for `seconds` from now, or longer if it is already closed for longer."""
 
 
 running_job: ContextVar[JobContext | None] = ContextVar("running_job", default=None)

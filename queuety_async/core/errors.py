@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from .checks import Duration, seconds_of
 
 
@@ -59,6 +61,10 @@ class LockExpired(QueuetyError):
     """The job was still running when its `WithoutOverlapping` lock expired."""
 
 
+class LimitTimeout(QueuetyError, TimeoutError):
+    """`acquire` did not get past its guards within its `timeout`."""
+
+
 class WorkerLost(QueuetyError):
     """The job's worker died under it too many times in a row."""
 
@@ -94,6 +100,66 @@ class Bury(Signal):
         super().__init__(self.reason)
 
 
+class Cancel(Signal):
+    """The worker raises this in a job that someone has cancelled."""
+
+
+class Return(Defer):
+    """The worker cannot go on with the job, which goes back to its place in the queue."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(0, reason)
+
+
+class SlowDown(Defer):
+    """The API has asked for fewer calls, perhaps for `seconds`. No attempt is spent.
+
+    `HonoursRetryAfter` and an adaptive `RateLimited` pass that on to every user of their keys. Without them,
+    only this job is deferred.
+    """
+
+    def __init__(self, seconds: Duration | None = None) -> None:
+        super().__init__(1 if seconds is None else seconds, "the API asked it to slow down")
+        self.retry_after = None if seconds is None else self.seconds
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The exceptions that a group holds, at any depth, or else `error` alone."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in leaves(member)]
+    return [error]
+
+
+def deciding(error: BaseException) -> BaseException:
+    """What decides a job's outcome, when its tasks have raised a group.
+
+    A burial comes first. Then any failure makes the whole group a failed attempt. Of the rest, the longest
+    deferral counts, and a skip only if no task wants the job to run again.
+    """
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    members = leaves(error)
+    if burial := next((member for member in members if isinstance(member, Bury)), None):
+        return burial
+    if any(map(is_failure, members)):
+        return error
+    return max(members, key=lambda member: member.seconds if isinstance(member, Defer) else -1)
+
+
 def is_failure(error: BaseException) -> bool:
-    """Whether `error` makes a failed attempt, as opposed to a deferral or a skip."""
+    """Whether `error` makes a failed attempt, as opposed to a deferral or a skip. A group does if any member does."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_failure, error.exceptions))
     return error.spend_attempt if isinstance(error, Defer) else not isinstance(error, Skip)
+
+
+def failures_in(error: BaseException, types: tuple[type[BaseException], ...]) -> list[BaseException]:
+    """The failures of these types that `error` is, holds as a group, or is the burial for. Cancellation is none."""
+    causes = [cause for leaf in leaves(error) for cause in leaves((isinstance(leaf, Bury) and leaf.__cause__) or leaf)]
+    return [
+        cause
+        for cause in causes
+        if (isinstance(cause, types) or isinstance(error, types))
+        and is_failure(cause)
+        and not isinstance(cause, asyncio.CancelledError)
+    ]

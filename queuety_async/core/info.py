@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from .payload import decode
+
 
 class Status(StrEnum):
     """Where a job is in its life."""
@@ -70,10 +72,16 @@ class JobInfo:
     run_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    tenant: str | None
+    in_order: str | None
+    deferrals: int
+    """How many runs have ended by deferring the job. While it waits out a deferral, `reason` says why."""
+    retry_for: float | None
+    expires_at: datetime | None
 
     @classmethod
     def from_row(cls, row: Any) -> JobInfo:
         fields = dict(row)
         for name in ("payload", "result", "errors", "progress"):
-            fields[name] = fields[name] and msgspec.json.decode(fields[name])
+            fields[name] = fields[name] and decode(Any, fields[name])
         return msgspec.convert(fields, cls)

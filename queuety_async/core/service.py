@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 
 from .errors import DatabaseError
+from .logs import get_logger
 
-log = logging.getLogger("queuety_async")
+log = get_logger("queuety_async")
 
 
 class Backoff:

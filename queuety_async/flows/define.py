@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, ClassVar, Unpack, cast
 
+import msgspec
+
 from ..client.client import Client
 from ..client.dispatch import CHUNK_BYTES, CHUNK_ROWS
-from ..client.rows import KEY, NO_OPTIONS, PAYLOAD, Options, Row
+from ..client.rows import NO_OPTIONS, Columns, Options, Row
 from ..core.checks import known_options, name_of
 from ..core.context import current_app
 from ..core.errors import PayloadError
@@ -53,7 +55,11 @@ class Flow:
         """The jobs and then the callbacks, checked and encoded."""
         known_options(f"a {self.kind}", options, StartOptions)
         checked = Options(cast(DispatchOptions, options))
-        rows = [checked.row(job, trace) for job in self.jobs]
+        # In a chain, only the first job is put off. The others are due as they are released.
+        later = (
+            Options(cast(DispatchOptions, options | {"delay": None, "at": None})) if self.kind == "chain" else checked
+        )
+        rows = [(later if place else checked).row(job, trace) for place, job in enumerate(self.jobs)]
         rows += [NO_OPTIONS.row(job, trace) for job in self.callbacks.values()]
         if (size := _size(rows)) > MAX_CHARACTERS:
             raise PayloadError(
@@ -65,17 +71,20 @@ class Flow:
     async def store(self, client: Client, options: StartOptions, trace: str | None) -> tuple[int, list[int]]:
         """The work of `Queuety.dispatch_flow`. Returns the ids of the flow and of its jobs."""
         rows = self.rows(options, trace)
-        columns = [[row[n] for row in rows] for n in range(KEY)]
-        arguments = self.kind, self.name, self.allow_failures, list(self.callbacks), *columns
+        jobs, callbacks = rows[: len(self.jobs)], zip(self.callbacks, rows[len(self.jobs) :], strict=True)
+        described = msgspec.json.encode([{"callback": name, **row._asdict()} for name, row in callbacks]).decode()
+        connection = options.get("connection")
+        arguments = *Columns.of(jobs), self.kind, self.name, self.allow_failures, described, connection is not None
 
         async def insert(connection: Any) -> Any:
             return await callers.fetch_row(connection, client.db.sql["enqueue_flow"], *arguments)
 
-        if (connection := options.get("connection")) is not None:
-            id, job_ids = await insert(connection)
+        if connection is not None:
+            id, job_ids, transaction = await insert(connection)
+            client.announcer.follow(transaction)
         else:
             timeout = QUERY_TIMEOUT + len(rows) / CHUNK_ROWS + _size(rows) / CHUNK_BYTES
-            id, job_ids = await client.dispatcher.commit(insert, timeout)
+            id, job_ids, _ = await client.dispatcher.commit(insert, timeout)
         return id, job_ids
 
 
@@ -129,4 +138,4 @@ def _check_job(what: str, job: object) -> None:
 
 
 def _size(rows: list[Row]) -> int:
-    return sum([len(row[PAYLOAD]) for row in rows])
+    return sum([len(row.payload) for row in rows])

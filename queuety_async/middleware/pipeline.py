@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from ..core.errors import Defer, Skip, is_failure
+from ..core.errors import Defer, Skip, deciding, is_failure
 from ..core.job import Job, Middleware, Next
 from ..core.layers import entry_of
+from ..limits.guard import Guard, Passage
+from ..limits.owner import Owner
 
 Handle = TypeVar("Handle", bound=Callable[..., Awaitable[Any]])
 
@@ -20,15 +22,16 @@ def transparent(handle: Handle) -> Handle:
 
 
 class Pipeline:
-    """One passage through the layers. It watches what passes between them, since a layer may swallow it."""
+    """One way through the layers. It watches what passes between them, since a layer may swallow it."""
 
-    __slots__ = ("_depth", "_handler", "_layers", "_swallowed")
+    __slots__ = ("_depth", "_handler", "_layers", "_owner", "_swallowed")
 
-    def __init__(self, layers: Sequence[Middleware], handler: Next) -> None:
+    def __init__(self, layers: Sequence[Middleware], handler: Next, owner: Owner) -> None:
         self._layers = layers
         self._handler = handler
+        self._owner = owner
         self._depth = 0
-        self._swallowed: Defer | Skip | None = None
+        self._swallowed: BaseException | None = None
 
     async def run(self, job: Job) -> None:
         """Returns only if the handler was called, and neither deferred nor skipped its job."""
@@ -47,18 +50,32 @@ class Pipeline:
         return getattr(layer, "__name__", type(layer).__name__)
 
     def _enter(self, depth: int, job: Job) -> Awaitable[Any]:
+        layers, end = self._layers, depth
         if depth > self._depth:
             self._depth = depth
-        if depth == len(self._layers):
+        if depth == len(layers):
             return self._handler(job)
-        entry = entry_of(self._layers[depth])
+        while end < len(layers) and getattr(layers[end], "joins_others", None) is True:
+            end += 1
+        if end > depth:
+            return self._pass_guards(depth, end, job)
+        entry = entry_of(layers[depth])
         return entry(job, partial(self._enter if hasattr(entry, "transparent") else self._watch, depth + 1))
+
+    async def _pass_guards(self, depth: int, end: int, job: Job) -> Any:
+        passage = Passage(cast("Sequence[Guard]", self._layers[depth:end]), self._owner, job)
+        try:
+            async with passage:
+                return await self._enter(end, job)
+        except BaseException:
+            self._depth = max(self._depth, depth + passage.refused_by)
+            raise
 
     async def _watch(self, depth: int, job: Job) -> Any:
         self._swallowed = None
         try:
             return await self._enter(depth, job)
-        except (Defer, Skip) as signal:
+        except (Defer, Skip, ExceptionGroup) as signal:
             if not is_failure(signal):
-                self._swallowed = signal
+                self._swallowed = deciding(signal)
             raise

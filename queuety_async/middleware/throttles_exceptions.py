@@ -1,22 +1,19 @@
 from __future__ import annotations
 
-import asyncio
 from datetime import timedelta
-from typing import Any
 
 from ..core.checks import exception_types, key_of, seconds_of, whole_number
-from ..core.context import current_job
-from ..core.errors import Bury, is_failure
-from ..core.gates import Gate, Wait, shared_gate
-from ..core.job import Job, Next
-from .pipeline import transparent
+from ..core.errors import failures_in
+from ..core.gates import Gate, Holder, Slot, Wait
+from ..core.job import Job
+from ..limits.guard import Guard
 
 
 class Throttled(Wait, RuntimeError):
     """A `ThrottlesExceptions` job arrived after too many exceptions."""
 
 
-class ThrottlesExceptions:
+class ThrottlesExceptions(Guard):
     """After `max_attempts` exceptions, hold jobs back until `decay_minutes` pass without a new one.
 
     Then at most `max_attempts` jobs are let in until one succeeds. Only exceptions of the types in `on` count.
@@ -37,31 +34,18 @@ class ThrottlesExceptions:
         self.key = None if key is None else key_of("key", key)
         self.on = (BaseException,) if on is BaseException else exception_types("on", on)
         self.spend_attempt = spend_attempt
+        self.waits = not spend_attempt
 
-    def gate(self, job: Job) -> Gate:
-        return shared_gate(
-            "ThrottlesExceptions", self.key or job.__job__.name, limit=self.max_attempts, decay=self.decay
-        )
+    def gate(self, job: Job | None) -> Gate:
+        return Gate.cached("ThrottlesExceptions", self.key_for(job), limit=self.max_attempts, decay=self.decay)
 
-    @transparent
-    async def handle(self, job: Job, next: Next) -> Any:
-        run = current_job()
-        slot = await run.take(self.gate(job))
-        if not slot:
-            raise Throttled(slot.gate, spend_attempt=self.spend_attempt)
-        try:
-            result = await next(job)
-        except BaseException as error:
-            # From inside, a timeout further out looks like any other cancellation.
-            slot.release(count=self._counts(run.timeout_error or error))
-            raise
-        if run.timeout_error is None:
-            slot.release(success=run.started)
+    def refusal(self, slot: Slot, holder: Holder) -> Exception:
+        return Throttled(slot.gate, spend_attempt=self.spend_attempt)
+
+    def ended(self, slot: Slot, holder: Holder, error: BaseException | None) -> None:
+        # From inside, a timeout further out looks like any other cancellation.
+        error = holder.timeout_error or error
+        if error is None:
+            slot.release(success=holder.started)
         else:
-            slot.release(count=self._counts(run.timeout_error))
-        return result
-
-    def _counts(self, error: BaseException) -> bool:
-        if isinstance(error, Bury) and error.__cause__ is not None:
-            error = error.__cause__
-        return isinstance(error, self.on) and is_failure(error) and not isinstance(error, asyncio.CancelledError)
+            slot.release(count=bool(failures_in(error, self.on)))

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 import asyncpg
+import msgspec
 
 from ..core.checks import printable
 from ..core.errors import DatabaseError
@@ -59,9 +60,15 @@ class Connection:
             await self.run(lambda connection: connection.execute(self._sql["backend_pid"]))
 
     async def fetch(self, query: str, *args: Any, timeout: float | None = None) -> list[asyncpg.Record]:
-        """Run the named statement from `queries/`."""
+        """Run the named statement from a `queries.sql`."""
         text = self._sql[query]
         return await self.run(lambda connection: connection.fetch(text, *args), timeout)
+
+    async def call(self, procedure: str, arguments: msgspec.Struct) -> asyncpg.Record:
+        """Call a procedure, with the fields of `arguments` as its arguments of the same names."""
+        text, values = self._sql.call(procedure, arguments.__struct_fields__), msgspec.structs.astuple(arguments)
+        (row,) = await self.run(lambda connection: connection.fetch(text, *values))
+        return row
 
     async def run(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
         """Call `work` with the driver's connection, opening it first if need be. It is never retried."""

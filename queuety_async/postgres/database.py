@@ -74,9 +74,6 @@ class Database:
             retries += 1
             await asyncio.sleep(random.uniform(0, 0.005 * 2**retries))
 
-    async def check_isolation(self) -> None:
-        """Every connection now runs at "read committed", so there is nothing left to check."""
-
     async def _wait_for_connection(self) -> Connection:
         try:
             async with responsive_timeout(QUERY_TIMEOUT):

@@ -13,7 +13,7 @@ from typing import TypedDict
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from ..client.ref import Source
-from ..client.rows import KEY, PAYLOAD, Options, Row
+from ..client.rows import Columns, Options, Row
 from ..core.checks import Duration, key_of, known_options, name_of, seconds_of
 from ..core.errors import ConfigurationError
 from ..core.job import Job
@@ -203,14 +203,16 @@ class _Ticker:
         ((now,),) = await db.fetch("schedule_clock")
         asked_at = monotonic()
         if asked_at >= self._declare_at or declared.keys() != self._next_runs.keys():
-            entries = [(*key, *row[:2], rule.after(now)) for key, (rule, row) in declared.items()]
+            entries = [
+                (*key, row.settings.name, row.settings.queue, rule.after(now)) for key, (rule, row) in declared.items()
+            ]
             rows = await db.fetch("declare_schedules", *zip(*entries, strict=True))
             self._next_runs = {(name, text): next_run for name, text, next_run in rows}
             self._declare_at = asked_at + DECLARE_EVERY
         for key, (rule, row) in declared.items():
             if self._next_runs[key] <= now:
-                unique_key = row[KEY] if len(row) > KEY else None
-                ((due,),) = await db.fetch("tick", *key, now, rule.after(now), *row[:4], row[PAYLOAD], unique_key)
+                is_unique = row.settings.unique_key is not None
+                ((due,),) = await db.fetch("tick", *key, now, rule.after(now), *Columns.of([row]), is_unique)
                 self._next_runs[key] = due or rule.after(now)
         next_tick_at = asked_at + (min(self._next_runs.values()) - now).total_seconds()
         return max(min(next_tick_at, self._declare_at) - monotonic(), 0.001)

@@ -33,7 +33,7 @@ async def fresh_schema(app: Queuety, dsn: str) -> AsyncIterator[Queuety]:
     if app in open_apps:
         raise ConfigurationError("the app is already open on its own database: let the test's fixture open it first")
     schema = f"queuety_test_{uuid.uuid4().hex[:12]}"
-    with patch.multiple(app, dsn=dsn, direct_dsn=dsn, schema=schema, auto_migrate=True):
+    with patch.multiple(app, dsn=dsn, direct_dsn=dsn, schema=schema, auto_migrate=True, password=None, ssl=None):
         async with app:
             try:
                 yield app

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from ..app import Queuety
 from ..client.ref import JobRef
-from ..client.rows import PAYLOAD, Options, Row
+from ..client.rows import Options, Row
 from ..core.context import stand_ins
 from ..core.errors import ConfigurationError
 from ..core.job import Job
@@ -63,7 +63,7 @@ class FakeQueue:
             return FlowRef(app, len(self.flows), ids)
 
         recorders: dict[str, Any] = {each.__name__: each for each in (dispatch, dispatch_many, dispatch_flow)}
-        self._undo.enter_context(patch.multiple(Queuety, _open=_do_nothing, client=property(_no_database), **recorders))
+        self._undo.enter_context(patch.multiple(Queuety, _open=_do_nothing, _opened=_no_database, **recorders))
         self._undo.enter_context(patch.multiple(Worker, __aenter__=_open_app_only, __aexit__=_close_app_only))
         stand_ins.append(Queuety())
         self._undo.callback(stand_ins.pop)
@@ -75,8 +75,13 @@ class FakeQueue:
     def _record(self, jobs: Iterable[tuple[Job, Row]], options: Mapping[str, object]) -> list[int]:
         ids = []
         for job, row in jobs:
-            settled = dict(zip(("queue", "priority", "max_attempts"), row[1:4], strict=True))
-            self.records.append(Dispatched(decode(type(job), row[PAYLOAD]), {**options, **settled}))
+            settled = {name: getattr(row.settings, name) for name in ("queue", "priority", "max_attempts")}
+            keys = {
+                "tenant": row.settings.tenant,
+                "in_order": None if "debounce" in options else row.settings.order_key,
+            }
+            settled |= {name: key for name, key in keys.items() if key is not None}
+            self.records.append(Dispatched(decode(type(job), row.payload), {**options, **settled}))
             ids.append(next(self._ids))
         return ids
 

@@ -1,130 +1,93 @@
-"""Fills free slots with due jobs."""
+"""Decides how many jobs each statement claims, and from where: the lanes, or lines that have room."""
 
 from __future__ import annotations
 
-import logging
-from time import monotonic
+from collections.abc import Callable, Iterable
 
-from ..core.job import registry
-from ..core.service import Alarm, Backoff
-from ..postgres.batching import Batcher
-from ..postgres.connection import Connection
-from .executor import Executor
-from .lanes import Head, Lanes, read_heads
-from .ledger import Ledger
-from .run import Run
-from .session import Session
+from asyncpg import Record
 
-log = logging.getLogger("queuety_async")
+from ..core.service import Alarm
+from ..limits.limiter import Limiter
+from ..limits.wire import to_json
+from .lanes import Lanes
+from .wire import Head, WorkArguments, read_heads, read_offer, served_lanes
 
 MAX_CLAIM = 500
-# Claiming faster than limits and locks are answered would only lengthen the line for them,
-# and smaller batches of such jobs overlap better with the database's work on the ones before.
-MAX_ASKING = 250
-MAX_UNRECORDED = 2000
-SUSPECT_LOSSES = 2
-LOOK_FOR_STRAYS_AFTER = (0, 3, 10, 30, 60, 120, 300, 900)
+# The payloads of a lane's jobs are capped in bytes. Those from lines are not, and must fit in one answer.
+MAX_FROM_LINES = 400
 
 
 class Claimer:
-    def __init__(
-        self, link: Connection, queues: list[str] | None, session: Session, executor: Executor, ledger: Ledger
-    ) -> None:
-        self._link = link
+    def __init__(self, queues: list[str] | None, limiter: Limiter, send_soon: Callable[[], None]) -> None:
         self._queues = queues
-        self._session = session
-        self._executor = executor
-        self._ledger = ledger
+        self._limiter = limiter
+        self._send_soon = send_soon
+        self._alarm = Alarm(send_soon)
         self._lanes = Lanes()
+        self._offers: dict[str, int] = {}  # For each queue that has lines with room, their highest priority.
+        self._lines_get_odd_slot = True
         self._limit = MAX_CLAIM
-        self._suspects_due = False
-        self._suspect: Run | None = None
-        self._stray_checks: list[float] = []
-        self._backoff = Backoff("claiming jobs")
-        self._stopping = False
-        self.has_surveyed = False
+        self.has_suspects = False
+        self.is_stopped = False
+        self.has_polled = False
         """Until then, a job that is announced could be claimed ahead of older ones that were not."""
-        self.batcher = Batcher(self._flush)
-        self._alarm = Alarm(self.batcher.wake)
 
-    def note(self, head: Head) -> None:
-        if self._queues is None or head.queue in self._queues:
-            self._lanes.note(head)
-            self.batcher.wake()
+    def note_heads(self, heads: Iterable[Head], clock: int) -> None:
+        self._lanes.note(heads if self._queues is None else [h for h in heads if h.queue in self._queues], clock)
+        self._send_soon()
 
-    async def survey(self, link: Connection) -> float:
-        """Look at every lane from its start, in case a notification was missed."""
-        began = monotonic()
-        ((heads, self._suspects_due, wake_in),) = await link.fetch("survey", list(registry), self._queues)
-        for head in read_heads(heads or "[]"):
-            self._lanes.note(head)
-        self.has_surveyed = True
-        self.batcher.wake()
-        self._ledger.sweep_in(wake_in)
-        # Behind an old snapshot the start of the index is all dead rows, and the survey must not take over.
-        return min(max(1, 20 * (monotonic() - began)), 30)
+    def note_offer(self, queue: str, priority: int, *, needs_reply: bool = False) -> None:
+        """A line has room. If that is set aside for it, even a full worker replies, so that others may have it."""
+        if self._queues is None or queue in self._queues:
+            self._offers[queue] = max(priority, self._offers.get(queue, priority))
+            if needs_reply:
+                self._limiter.errands.collect = True
+            self._send_soon()
 
-    async def _flush(self) -> None:
-        if self._stopping or not self.has_surveyed or not self._session.is_connected:
+    def plan(self, arguments: WorkArguments, room: int, slots: int, may_run_suspect: bool) -> None:
+        """Fill in the claim, for a worker that can take `room` more jobs, and has `slots` to run them in."""
+        wanted = min(room, self._limit)
+        if wanted <= 0 or self.is_stopped or not self.has_polled:
             return
-        try:
-            # Here, between claims, the worker knows of every job that it has.
-            if self._stray_checks and monotonic() >= self._stray_checks[0]:
-                await self._return_strays()
-            await self._claim()
-        except Exception as error:
-            # The claim may have committed, or may yet, or may have been too large to arrive in time.
-            self._stray_checks = [monotonic() + delay for delay in LOOK_FOR_STRAYS_AFTER]
-            self._limit = max(self._limit // 4, 1)
-            await self._backoff.failed(error)
-            self.batcher.wake()
-        else:
-            self._backoff.succeeded()
+        due = self._lanes.top_priorities()
+        if due:
+            arguments.lanes = to_json(self._lanes.take(wanted))
+        if (delay := self._lanes.next_due_in()) is not None:
+            self._alarm.set(delay)
+        arguments.wanted = wanted
+        arguments.wanted_from_lines = min(self._share_of_lines(wanted, due), slots, MAX_FROM_LINES)
+        arguments.may_run_suspect = may_run_suspect
+        arguments.look_for_suspect = may_run_suspect and self.has_suspects
+        if self._offers and arguments.wanted_from_lines:
+            self._limiter.errands.collect = True
 
-    async def _return_strays(self) -> None:
-        mine = [run.id for run in self._ledger.unrecorded]
-        ((returned,),) = await self._link.fetch("return_strays", self._session.id, mine)
-        if returned:
-            log.warning("returned %d jobs that were claimed, but that no worker was running", returned)
-        del self._stray_checks[0]
+    def _share_of_lines(self, wanted: int, due: dict[str, int]) -> int:
+        """Lines and lanes share the slots evenly, unless one has only higher priorities in the same queues."""
+        offers = self._offers
+        if all(queue in offers and offers[queue] > priority for queue, priority in due.items()):
+            return wanted
+        if offers and all(queue in due and due[queue] > priority for queue, priority in offers.items()):
+            return 0
+        return (wanted + self._lines_get_odd_slot) // 2
 
-    async def _claim(self) -> None:
-        running, unrecorded = len(self._executor.running), self._ledger.unrecorded
-        desk = self._ledger.desk
-        wanted = min(self._executor.concurrency - running, self._limit, MAX_ASKING if desk.is_in_use else MAX_CLAIM)
-        if wanted <= 0 or len(unrecorded) - running >= MAX_UNRECORDED or desk.asking > MAX_ASKING:
-            return
-        take_suspect = self._suspects_due and self._suspect not in unrecorded
-        heads = self._lanes.take_due()
-        if not heads and not take_suspect:
-            if (delay := self._lanes.next_due_in()) is not None:
-                self._alarm.set(delay)
-            return
-
-        columns = list(zip(*heads, strict=True))[:4] or [()] * 4
-        try:
-            *rows, last = await self._link.fetch(
-                "claim", self._session.id, wanted, list(registry), self._queues, take_suspect, *columns
-            )
-        except BaseException:
-            for head in heads:
-                self._lanes.note(head)
-            raise
+    def succeeded(self, arguments: WorkArguments, answer: Record, claimed: int, from_lines: int) -> None:
         self._limit = min(self._limit * 2, MAX_CLAIM)
-        # A head that is due and was not claimed is locked, perhaps for long. Do not spin on it.
-        not_before = 0 if len(rows) == wanted else 0.002 if rows else 0.02
-        for head in read_heads(last["payload"] or "[]"):
-            self._lanes.note(head, not_before)
-        self.batcher.wake()
+        if claimed and arguments.wanted % 2:
+            self._lines_get_odd_slot = from_lines <= arguments.wanted // 2
+        if answer["grants"] is not None or arguments.errands is not None:
+            # The answer names the first line that still has room, so what was known before is out of date.
+            self._offers = dict([read_offer(answer["offer"])]) if answer["offer"] else {}
+        if arguments.lanes is not None:
+            heads, was_full = read_heads(answer["heads"] or "[]"), claimed == arguments.wanted
+            self._lanes.put_back(heads, answer["heads_at"], served_lanes(answer), was_full=was_full)
+        if arguments.wanted:
+            self._send_soon()
 
-        runs = [] if self._stopping else self._executor.start(rows)
-        if runs:
-            self._lanes.served(runs[-1].queue)
-        if take_suspect:
-            self._suspect = next((run for run in runs if run.losses >= SUSPECT_LOSSES), None)
-            self._suspects_due = self._suspect is not None
+    def failed(self) -> None:
+        """The claim may have been too large to arrive in time, so the next is smaller."""
+        self._limit = max(self._limit // 4, 1)
+        self._lanes.restore()
 
     def stop(self) -> None:
-        """What a claim still under way takes is never started, and goes back as the worker leaves."""
-        self._stopping = True
+        self.is_stopped = True
         self._alarm.clear()

@@ -1,193 +1,202 @@
-"""Runs each claimed job in a task of its own, and hands its outcome to the ledger."""
+"""Runs each claimed job in a task of its own, and hands its outcome to the completer."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
+import contextvars
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from ..core.context import JobContext, running_job
-from ..core.errors import Bury, DatabaseError, JobTimeout, WorkerLost
-from ..core.job import Job, registry
+from ..core.errors import Bury, Cancel, DatabaseError, Return, Skip, WorkerLost
+from ..core.job import Job, Middleware, registry
 from ..core.layers import layers_of
+from ..core.logs import get_logger
 from ..core.payload import decode
+from ..limits.lines import Line, line_of, needs_of, stack_of
 from ..middleware.pipeline import Pipeline
 from ..postgres.connection import Connection
-from .ledger import Ledger
-from .locks import AdvisoryLocks
-from .outcome import Cancel, Outcome, Return, decide, format_error, report
-from .run import Run
-from .session import Session
+from .completer import Completer, Entry
+from .job_log import log_outcome
+from .outcome import Outcome, decide
+from .run import EXPIRED, Run, Services
+from .slots import Slots
+from .tracebacks import format_error, stored_error
+from .wire import NO_DETAILS, Claimed
 
-if TYPE_CHECKING:
-    import asyncpg
-
-    from ..app import Queuety
-
-log = logging.getLogger("queuety_async.jobs")
+log = get_logger("queuety_async.jobs")
 
 Observer = Callable[[JobContext, Outcome, float], object]
 
 MAX_LOSSES = 5
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What the app and the worker's options say about running a job."""
+
+    concurrency: int
+    job_timeout: float
+    middleware: Sequence[Middleware]
+    observers: Sequence[Observer]
+    context: contextvars.Context
+    """Each run has a copy of this."""
+
+
 class Executor:
     def __init__(
-        self, app: Queuety, concurrency: int, job_timeout: float, link: Connection, session: Session, ledger: Ledger
+        self, settings: Settings, services: Services, slots: Slots, completer: Completer, connection: Connection
     ) -> None:
-        self.app = app
-        self.concurrency = concurrency
-        self.job_timeout = job_timeout
-        self.session = session
-        self.ledger = ledger
-        self.locks = AdvisoryLocks(session, app.schema)
-        self.running: dict[Run, asyncio.Task[None]] = {}
-        self.on_free_slot: Callable[[], None] = lambda: None
+        self.concurrency = settings.concurrency
         self.is_abandoned: Callable[[], bool] = lambda: False
-        self._link = link
+        self._settings = settings
+        self._services = services
+        self._slots = slots
+        self._completer = completer
+        self._connection = connection
         self._loop = asyncio.get_running_loop()
-        self._overrunning: set[Run] = set()
 
-    def start(self, rows: Sequence[asyncpg.Record]) -> list[Run]:
-        deadline = monotonic() + self.job_timeout
-        runs = [Run(row, self, deadline) for row in rows]
-        self.ledger.unrecorded.update(runs)
-        for run in runs:
-            self.running[run] = self._loop.create_task(self._execute(run))
-        return runs
+    def new_run(self, job: Claimed, claimed_at: float) -> Run:
+        return Run(job, self._services, claimed_at)
+
+    def launch(self, run: Run) -> asyncio.Task[None]:
+        return self._loop.create_task(self._execute(run), context=self._settings.context.copy())
+
+    def give_back(self, run: Run, reason: str, delay: float | None = None) -> None:
+        """Put back a job that has not begun, or that will not stop."""
+        if run.task is None:
+            run.release_all()
+        self._completer.add(Entry(run, Outcome("returned", reason, delay=delay)))
 
     async def _execute(self, run: Run) -> None:
         running_job.set(run)
         began = monotonic()
+        run.deadline = began + self._settings.job_timeout
         error: BaseException | None = None
         pipeline = None
-        run.stoppable = True
+        run.is_interruptible = True
         try:
-            if run.interruptions:
-                raise run.interruptions[0]
-            if run.losses >= MAX_LOSSES:
-                raise _give_up_on(run)
+            if run.interruptions or run.details is not NO_DETAILS:
+                _check_that_it_may_run(run)
             run.job = job = decode(registry[run.name], run.payload)
-            run.layers = layers = layers_of(job, self.app.middleware)
-            pipeline = Pipeline(layers, run.call_handler) if layers else None
+            run.payload = ""
+            run.layers = layers = layers_of(job, self._settings.middleware)
+            pipeline = Pipeline(layers, run.call_handler, run) if layers else None
             await (pipeline.run(job) if pipeline else run.call_handler(job))
         except BaseException as raised:  # Even SystemExit only fails its own job.
             if not self._loop.is_running():
                 raise
             error = raised
-        run.stoppable = False
+        run.is_interruptible = False
         seconds = monotonic() - began
         if pipeline and not run.started:
             run.stopped_by = pipeline.stopped_by
-        if run.interruptions:
-            error = _true_cause(run.interruptions[0], error)
-        elif isinstance(error, asyncio.CancelledError) and self.is_abandoned():
-            error = Return("its worker shut down")
-        outcome = decide(run, error)
-        for slot in run.slots + run.locks:
-            slot.release()
+        outcome = decide(run, self._true_cause(run, error) if error or run.interruptions else None)
+        line = self._line_for(run, outcome) if outcome.gate or run.details.line else None
+        if run.completing or outcome.kind == "buried":
+            outcome = await self._wind_up(run, outcome)
+        self._end(run, outcome, line, seconds)
 
+    def _true_cause(self, run: Run, error: BaseException | None) -> BaseException | None:
+        if run.interruptions:
+            if error is not run.interruptions[0]:
+                run.interruptions[0].__cause__ = error  # Its traceback shows where the job was.
+            return run.interruptions[0]
+        if isinstance(error, asyncio.CancelledError) and self.is_abandoned():
+            return Return("its worker shut down")
+        return error
+
+    def _line_for(self, run: Run, outcome: Outcome) -> Line | None:
+        """The line that the job joins, if it waits. If it has left one that no longer fits the code, more follow."""
+        line, declared = None, run.declared_gates()
+        if outcome.gate is not None:
+            lane = run.name, run.queue, run.priority, run.tenant
+            line = line_of(lane, declared, needs_of(run, outcome.gate), outcome.gate)
+        if run.details.line is not None and (line or run.started):
+            stack = line.stack if line else stack_of([*declared, *run.redeemed])
+            if stack != run.details.stack:
+                self._services.limiter.recheck(run.details.line)
+        return line
+
+    async def _wind_up(self, run: Run, outcome: Outcome) -> Outcome:
+        """Do what must come before the outcome is recorded."""
         if run.completing:
-            await self._outlast_transaction(run)
+            # If `complete()` left the row locked, recording the outcome would wait for it.
+            with suppress(DatabaseError, asyncio.CancelledError):
+                while (await self._connection.fetch("is_locked", run.id))[0][0]:
+                    await asyncio.sleep(0.05)
         if outcome.kind == "buried" and outcome.error is not None:
+            run.release_all()
             cut_short = await self._call_failed(run, outcome.error)
             if isinstance(cut_short, Return):
-                outcome = decide(run, cut_short)  # The job goes back, so that failed() has its run.
-        del self.running[run]
-        self.on_free_slot()
-        self._record(run, outcome, seconds)
-
-    def _record(self, run: Run, outcome: Outcome, seconds: float) -> None:
-        stored_error = report(run, outcome, seconds)
-        if run.asked_for_lock:
-            # Whoever sees the job finished must find its lock free.
-            self.locks.when_released(self.ledger.record, run, outcome, stored_error)
-        else:
-            self.ledger.record(run, outcome, stored_error)
-        for observer in self.app.observers:
-            try:
-                observer(run, outcome, seconds)
-            except Exception:
-                log.exception("the observer %r failed", observer)
-
-    async def _outlast_transaction(self, run: Run) -> None:
-        """If `complete()` left the row locked, recording the outcome would stall a whole batch."""
-        with suppress(DatabaseError, asyncio.CancelledError):
-            while (await self._link.fetch("is_locked", run.id))[0][0]:
-                await asyncio.sleep(0.05)
+                return decide(run, cut_short)  # The job goes back, so that failed() has its run.
+        return outcome
 
     async def _call_failed(self, run: Run, error: BaseException) -> Exception | None:
         """Runs before the burial is recorded, and so at least once. Returns what interrupted it, if anything."""
-        if run.job is None or type(run.job).failed is Job.failed:
+        if run.job is None or run.task is None or type(run.job).failed is Job.failed:
             return None
         with suppress(DatabaseError, asyncio.CancelledError):
-            if any(reason is None for _, reason in await self._link.fetch("audit", [run.id], [run.claim])):
+            stops = await self._connection.fetch("runs_to_stop", [run.id], [run.claim], [True])
+            if any(reason is None for _, reason in stops):
                 return None
-        task = self.running[run]
-        while task.uncancel():
+        while run.task.uncancel():
             pass
-        run.interruptions, run.overdue_since, run.stoppable = (), None, True
-        run.deadline = monotonic() + self.job_timeout
+        run.interruptions, run.interrupted_at, run.is_interruptible = (), None, True
+        run.deadline = monotonic() + self._settings.job_timeout
         try:
             await run.job.failed(error)
         except BaseException as raised:
             log.error("failed() of %s raised\n%s", run, format_error(raised))
-        run.stoppable = False
+        run.is_interruptible = False
         return next(iter(run.interruptions), None)
 
-    async def enforce_deadlines(self) -> float:
-        """One timer serves every job, since nearly all of them finish long before `job_timeout`."""
-        now = monotonic()
-        soonest = now + min(self.job_timeout, 1)
-        self._overrunning.intersection_update(self.running)
-        for run in self.running:
-            if run.deadline <= now:
-                run.interrupt(JobTimeout(f"the job ran past the worker's job_timeout of {self.job_timeout:g} s"))
-            elif run.deadline < soonest:
-                soonest = run.deadline
-            for limit in run.time_limits:
-                limit.arm_if_near()
-            if (run.overdue_since or run.time_limits) and run not in self._overrunning:
-                overdue = max([now - (run.overdue_since or now), *(limit.overdue_for for limit in run.time_limits)])
-                if overdue > 0.5:
-                    self._overrunning.add(run)
-                    log.warning(
-                        "%s overran, and goes on %.1f s after it was cancelled; it keeps its locks",
-                        run,
-                        overdue,
-                    )
-        return max(soonest - now, 0.02)
-
-    async def audit(self) -> None:
-        """Stop the runs whose jobs have been cancelled, deleted or given to another worker."""
-        runs = [run for run in self.running if run.stoppable]
-        if runs:
-            for n, reason in await self._link.fetch("audit", [r.id for r in runs], [r.claim for r in runs]):
-                if reason is not None:
-                    runs[n - 1].interrupt(Cancel(reason))
-                elif not runs[n - 1].completing:
-                    runs[n - 1].interrupt(Return("the job is no longer this worker's"))
-
-    def give_back(self, reason: str, which: Callable[[Run], object] = bool) -> None:
-        for run in filter(which, self.running):
-            run.interrupt(Return(reason))
+    def _end(self, run: Run, outcome: Outcome, line: Line | None, seconds: float) -> None:
+        """The outcome is handed over first, so that nothing in a user's log handler or observer can lose it."""
+        run.is_over = True
+        if run.slots or run.locks or run.prepaid:
+            run.release_all()
+        entry, trace = Entry(run, outcome, None, line), ""
+        if outcome.error is not None:
+            trace = format_error(outcome.error)
+            entry.error = stored_error(outcome.error, run.attempt, trace)
+        if run.asked_for_lock:
+            # Whoever sees the job finished must find its lock free.
+            self._services.locks.when_released(partial(self._completer.add, entry))
+        else:
+            self._completer.add(entry)
+        self._slots.free(run, seconds)
+        log_outcome(run, outcome, seconds, trace)
+        for observer in self._settings.observers:
+            try:
+                observer(run, outcome, seconds)
+            except Exception:
+                log.exception("the observer %r failed", observer)
+        run.job = run.result = run.task = None
 
 
-def _give_up_on(run: Run) -> Bury:
-    reason = f"worker lost {run.losses} times in a row"
-    # One loss more, and it is the job's failed(), or its mere construction, that kills workers.
-    if run.losses == MAX_LOSSES:
+def _check_that_it_may_run(run: Run) -> None:
+    details = run.details
+    if run.interruptions:
+        raise run.interruptions[0]
+    if details.cancel_reason is not None:
+        raise Cancel(details.cancel_reason)
+    if run.has_expired:
+        raise Skip(EXPIRED)
+    if details.losses >= MAX_LOSSES:
+        reason = f"worker lost {details.losses} times in a row"
+        cause = WorkerLost(f"{reason}; the job may be crashing its process or using up its memory")
+        # With one loss more, it is the job's failed(), or its mere construction, that kills workers.
+        _bury(run, reason, cause, may_call_failed=details.losses == MAX_LOSSES)
+    if details.deferred and run.retry_time_left <= 0:
+        _bury(run, f"its retry_for ended after {details.deferrals:,} deferrals", None, may_call_failed=True)
+
+
+def _bury(run: Run, reason: str, cause: Exception | None, *, may_call_failed: bool) -> None:
+    if may_call_failed:
         with suppress(Exception):
             run.job = decode(registry[run.name], run.payload)
-    signal = Bury(reason)
-    signal.__cause__ = WorkerLost(f"{reason}; the job may be crashing its process or using up its memory")
-    return signal
-
-
-def _true_cause(interruption: Exception, error: BaseException | None) -> Exception:
-    if error is not interruption:
-        interruption.__cause__ = error  # Its traceback shows where the job was.
-    return interruption
+    raise Bury(reason) from cause

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
 
-log = logging.getLogger("queuety_async")
+from ..core.logs import get_logger
+
+log = get_logger("queuety_async")
 
 
 class SharedHook:

@@ -1,62 +1,153 @@
-"""Where the worker's next jobs are. A lane is one priority of one queue."""
+"""Where the worker's next jobs are, and whose turn it is.
+
+A lane is one tenant's jobs of one priority in one queue. Queues take turns. Within a queue the highest priority goes
+first, and within a priority the tenants take turns.
+"""
 
 from __future__ import annotations
 
+import heapq
+from collections import deque
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from time import monotonic
-from typing import NamedTuple
 
-import msgspec
+from .wire import Head, LaneClaim
 
-LANES_PER_CLAIM = 32
+LANES_PER_CLAIM = 128
+# A head that is due and was not claimed is locked, perhaps for long. It is tried again after this many seconds.
+LOCKED_PAUSE = 0.005
 
-
-class Head(NamedTuple):
-    """The first job of a lane that may be unclaimed. Claiming from here skips the dead rows before it."""
-
-    queue: str
-    priority: int
-    run_at: float
-    id: int
-    due_in: float
+Key = tuple[str, int, str]
 
 
-read_heads = msgspec.json.Decoder(list[Head]).decode
+@dataclass(slots=True, eq=False)
+class Lane:
+    """It is 'later' until `due_at`, then 'due', and 'claiming' while a statement is under way.
+
+    No job before the cursor is unclaimed, so claiming from there skips the dead rows at the start of the index.
+    """
+
+    key: Key
+    cursor: tuple[int, int] | None = None
+    due_at: float = float("inf")
+    state: str = "later"
+
+
+class Turns:
+    """The due lanes of one priority. Those that have just become due alternate with those that have a backlog.
+
+    So a tenant's first job starts promptly among any number of backlogs, and a stream of such jobs starves none.
+    """
+
+    def __init__(self) -> None:
+        self.new: deque[Lane] = deque()
+        self.old: deque[Lane] = deque()
+        self._new_is_next = True
+
+    def __len__(self) -> int:
+        return len(self.new) + len(self.old)
+
+    def take(self) -> Lane:
+        source = self.new if self.new and (self._new_is_next or not self.old) else self.old
+        self._new_is_next = source is self.old
+        return source.popleft()
 
 
 class Lanes:
-    """Heads come from notifications, surveys and claims. The earliest wins, so none can hide a job."""
+    """Heads come from notifications, polls and claims. The earliest wins, so none can hide a job."""
 
     def __init__(self) -> None:
-        # The queues are in the order of their turns. A lane maps to its head, and when that is due.
-        self._queues: dict[str, dict[int, tuple[Head, float]]] = {}
+        self._lanes: dict[Key, Lane] = {}
+        self._due: dict[str, dict[int, Turns]] = {}  # The queues are in the order of their turns.
+        self._later: list[tuple[float, Key]] = []  # This is a heap. An entry whose lane has moved on is ignored.
+        self._claiming: list[tuple[Lane, tuple[int, int]]] = []
 
-    def note(self, head: Head, not_before: float = 0) -> None:
-        lanes = self._queues.setdefault(head.queue, {})
-        due_at = monotonic() + max(head.due_in, not_before)
-        if known := lanes.get(head.priority):
-            head, due_at = min(head, known[0]), min(due_at, known[1])
-        lanes[head.priority] = head, due_at
-
-    def take_due(self) -> list[Head]:
-        """Remove and return due lanes, in the order to claim from. What is left of them must be noted again."""
+    def note(self, heads: Iterable[Head], clock: int) -> None:
+        """Note where lanes begin. `clock` is the server's time now, in microseconds."""
         now = monotonic()
-        heads: list[Head] = []
-        for queue, lanes in list(self._queues.items()):
-            if not lanes:
-                del self._queues[queue]
-            due = [priority for priority, (_, due_at) in lanes.items() if due_at <= now]
-            due.sort(reverse=True)
-            heads += [lanes.pop(priority)[0] for priority in due[: LANES_PER_CLAIM - len(heads)]]
-            if len(heads) == LANES_PER_CLAIM:
-                break
-        return heads
+        for queue, priority, tenant, run_at, id in heads:
+            lane = self._lanes.get(key := (queue, priority, tenant)) or self._lanes.setdefault(key, Lane(key))
+            if lane.cursor is None or (run_at, id) < lane.cursor:
+                lane.cursor = run_at, id
+            due_at = now + (run_at - clock) / 1e6
+            # A poll notes the same head again each second, with a time that differs only by the round trip.
+            if due_at < lane.due_at - 0.01 or due_at <= now < lane.due_at:
+                lane.due_at = due_at
+                if lane.state == "later":
+                    heapq.heappush(self._later, (due_at, key))
 
-    def served(self, queue: str) -> None:
-        """End the turn of `queue`, and of those before it, which gave all that they had."""
-        order = list(self._queues)
-        for name in order[: order.index(queue) + 1] if queue in self._queues else ():
-            self._queues[name] = self._queues.pop(name)
+    def top_priorities(self) -> dict[str, int]:
+        """For each queue that has due lanes, the highest priority among them."""
+        now = monotonic()
+        while self._later and self._later[0][0] <= now:
+            due_at, key = heapq.heappop(self._later)
+            lane = self._lanes.get(key)
+            if lane is not None and lane.state == "later" and lane.due_at == due_at:
+                self._turns_of(lane).new.append(lane)
+        return {queue: max(levels) for queue, levels in self._due.items()}
+
+    def take(self, wanted: int) -> list[LaneClaim]:
+        """The lanes to claim `wanted` jobs from, in order. `put_back` must follow."""
+        claims: list[LaneClaim] = []
+        for queue, levels in list(self._due.items()):
+            for priority in sorted(levels, reverse=True):
+                turns = levels[priority]
+                is_shared = len(turns) > 1
+                count = min(len(turns), wanted, LANES_PER_CLAIM - len(claims))
+                claims += [self._claim_from(turns.take(), wanted // count) for _ in range(count)]
+                if not turns:
+                    del levels[priority]
+                # Tenants have quotas, so they may have more jobs than they give, and a lower priority must wait.
+                if is_shared or len(claims) == LANES_PER_CLAIM:
+                    break
+            if not levels:
+                del self._due[queue]
+            if len(claims) == LANES_PER_CLAIM:
+                break
+        return claims
+
+    def put_back(self, heads: Iterable[Head], clock: int, served: Collection[Key], *, was_full: bool) -> None:
+        """End a claim. Lanes that were served go to the back, and the others keep their turns."""
+        self.note(heads, clock)
+        claimed, self._claiming = [lane for lane, _ in self._claiming], []
+        now = monotonic()
+        for lane in [lane for lane in reversed(claimed) if lane.key not in served]:
+            if not was_full:
+                lane.due_at = max(lane.due_at, now + LOCKED_PAUSE)
+            if self._is_due_again(lane, now):
+                self._turns_of(lane).old.appendleft(lane)
+        for lane in [lane for lane in claimed if lane.key in served]:
+            if self._is_due_again(lane, now):
+                self._turns_of(lane).old.append(lane)
+                self._due[lane.key[0]] = self._due.pop(lane.key[0])
+
+    def restore(self) -> None:
+        """End a claim that failed, by putting its lanes back as they were."""
+        heads = [Head(*lane.key, *cursor) for lane, cursor in self._claiming]
+        self.put_back(heads, max((head.run_at for head in heads), default=0), (), was_full=True)
 
     def next_due_in(self) -> float | None:
-        times = [due_at for lanes in self._queues.values() for _, due_at in lanes.values()]
-        return min(times) - monotonic() if times else None
+        return self._later[0][0] - monotonic() if self._later else None
+
+    def _claim_from(self, lane: Lane, quota: int) -> LaneClaim:
+        assert lane.cursor is not None
+        self._claiming.append((lane, cursor := lane.cursor))
+        lane.state, lane.cursor, lane.due_at = "claiming", None, float("inf")
+        return LaneClaim(*lane.key, *cursor, quota)
+
+    def _is_due_again(self, lane: Lane, now: float) -> bool:
+        """If it is not, it is forgotten or put off."""
+        if lane.cursor is None:
+            del self._lanes[lane.key]
+        elif lane.due_at > now:
+            lane.state = "later"
+            heapq.heappush(self._later, (lane.due_at, lane.key))
+        return lane.cursor is not None and lane.due_at <= now
+
+    def _turns_of(self, lane: Lane) -> Turns:
+        lane.state = "due"
+        levels = self._due.setdefault(lane.key[0], {})
+        if lane.key[1] not in levels:
+            levels[lane.key[1]] = Turns()
+        return levels[lane.key[1]]

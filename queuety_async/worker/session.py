@@ -15,6 +15,7 @@ from ..core.errors import ConfigurationError
 from ..core.job import registry
 from ..postgres.connection import CONNECT_TIMEOUT
 from ..postgres.database import Database
+from ..postgres.messages import Message, read_message
 
 BEAT_EVERY = 1.0
 # Others give a worker up once it has looked dead for GRACE: its session gone, or silent for SILENCE.
@@ -23,10 +24,13 @@ GRACE = 2.0
 SILENCE = 30.0
 TRUST_AFTER_LOSS = 1.5
 TRUST_AFTER_BEAT = 20.0
+# Trust that is this far from running out is from a heartbeat too recent for anyone to have given the worker up.
+FRESH_TRUST = TRUST_AFTER_BEAT - GRACE + 0.1
 
 
 class Listener(Protocol):
-    def on_message(self, message: list[Any]) -> None: ...
+    def on_message(self, message: Message) -> None: ...
+    def on_clock_stepped_back(self) -> None: ...
     def on_joined(self) -> None: ...
     def on_replaced(self) -> None: ...
     def on_lost(self) -> None: ...
@@ -35,7 +39,7 @@ class Listener(Protocol):
 class Session:
     def __init__(self, db: Database, queues: list[str] | None, concurrency: int, listener: Listener) -> None:
         self._db = db
-        self._link = db.connection(direct=True)
+        self._connection = db.connection(direct=True)
         self._profile = queues, concurrency
         self._listener = listener
         self._joined: asyncpg.Connection | None = None
@@ -43,8 +47,12 @@ class Session:
         self._missing: dict[tuple[int, datetime], float] = {}
         self._lost_at: float | None = None
         self._patient_until = 0.0
+        self._server_time: datetime | None = None
         self.id: int | None = None
         self.trusted_until = 0.0
+        self.renewed_at = monotonic()
+        self.lock_allowance = 0
+        """How many advisory locks its jobs may hold: its share of half of the server's lock table."""
 
     @property
     def is_connected(self) -> bool:
@@ -55,15 +63,24 @@ class Session:
         """Whether it is certain that nobody has given this worker up for dead."""
         return monotonic() < self.trusted_until
 
+    @property
+    def is_freshly_trusted(self) -> bool:
+        return self.trusted_until - monotonic() >= FRESH_TRUST
+
+    def extend(self, sent_at: float) -> None:
+        """A heartbeat that was sent then, on this connection or another, has been answered."""
+        trust = TRUST_AFTER_BEAT if self.is_connected else TRUST_AFTER_LOSS
+        self.trusted_until = max(self.trusted_until, sent_at + trust)
+
     async def fetch(self, query: str, *args: Any) -> list[asyncpg.Record]:
         async def work(connection: asyncpg.Connection) -> list[asyncpg.Record]:
             await self._join(connection)
             return await connection.fetch(self._db.sql[query], *args)
 
-        return await self._link.run(work)
+        return await self._connection.run(work)
 
     async def connect(self) -> None:
-        await self._link.run(self._join)
+        await self._connection.run(self._join)
 
     async def _join(self, connection: asyncpg.Connection) -> None:
         if connection is self._joined:
@@ -71,13 +88,13 @@ class Session:
         self._on_closed(self._joined)
         if self._db.direct.pooled:
             raise ConfigurationError(
-                f"{self._db.direct.place} is a connection pooler, such as PgBouncer, where locks and LISTEN "
-                "fail silently. A worker needs one direct connection to PostgreSQL: "
+                f"{self._db.direct.place} is a connection pooler in transaction mode, where locks and LISTEN "
+                "fail silently. A worker needs one connection that is direct, or pooled in session mode: "
                 "pass direct_dsn= or set QUEUETY_DIRECT_DSN"
             )
         sent_at, (queues, concurrency) = monotonic(), self._profile
         profile = socket.gethostname(), os.getpid(), queues, list(registry), concurrency
-        ((id, channel),) = await connection.fetch(self._db.sql["join_workers"], self.id, *profile)
+        ((id, channel, self.lock_allowance),) = await connection.fetch(self._db.sql["join_workers"], self.id, *profile)
         replaced, self.id = self.id not in (None, id), id
         if replaced:
             self._listener.on_replaced()
@@ -107,19 +124,23 @@ class Session:
         self._published = len(names) if names else self._published
         if self._joined is not joined or not self.is_connected:
             return []
-        # If the loop was blocked while the answer waited, the watchdog has later news.
-        self.trusted_until = max(self.trusted_until, sent_at + TRUST_AFTER_BEAT)
+        ((ids, last_seen, server_time, self.lock_allowance),) = rows
+        self.renewed_at = sent_at
+        self.extend(sent_at)
+        if self._server_time is not None and server_time < self._server_time:
+            self._listener.on_clock_stepped_back()
+        self._server_time = server_time
         now = max(monotonic(), self._patient_until)
-        self._missing = {worker: missing.get(worker, now) for worker in zip(*rows[0], strict=True)}
+        self._missing = {worker: missing.get(worker, now) for worker in zip(ids, last_seen, strict=True)}
         return [worker for worker, since in self._missing.items() if sent_at - since >= GRACE - 0.1]
 
     def drop(self) -> None:
-        self._link.close()
+        self._connection.close()
         self._on_closed(self._joined)
 
     def close(self) -> None:
         self._joined = None
-        self._link.close()
+        self._connection.close()
 
     def _on_closed(self, connection: object) -> None:
         if connection is self._joined is not None:
@@ -128,4 +149,4 @@ class Session:
             self._listener.on_lost()
 
     def _on_notification(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
-        self._listener.on_message(msgspec.json.decode(str(payload)))
+        self._listener.on_message(read_message(str(payload)))

@@ -70,7 +70,7 @@ async def test_throughput_has_every_step_and_ignores_purges(app, admin):
     await app.dispatch_many([Echo(), Echo(), Echo(), Flaky()])
     await app.worker().drain()
     await admin.purge("completed")
-    await sql(app, "UPDATE queuety.tallies SET at = at - interval '10 s'")
+    await sql(app, "UPDATE queuety.job_counts SET at = at - interval '10 s'")
     steps = await admin.throughput(120)
     assert [(b.at - a.at).total_seconds() for a, b in itertools.pairwise(steps)] == [5] * 23
     assert (sum(step.finished for step in steps), sum(step.failed for step in steps)) == (3, 2)

@@ -18,7 +18,7 @@ async def test_migrate_installs_the_schema_and_no_other_administration_does(cli)
     for error in await asyncio.gather(*(cli.refuses(*command.split()) for command in commands)):
         assert "is not installed: run `queuety-async migrate`" in error
     for _ in range(2):
-        assert "is at version 1" in (await cli("migrate")).out
+        assert "is at version 2" in (await cli("migrate")).out
     assert await cli.json("status") == {}
 
 

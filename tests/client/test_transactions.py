@@ -119,7 +119,7 @@ async def test_a_refused_dispatch_leaves_the_transaction_usable(app, dsn, driver
 
 
 async def test_the_commit_is_what_wakes_a_worker(app, connection, dsn):
-    ((channel,),) = await sql(app, "SELECT queuety.channel('work')")
+    ((channel,),) = await sql(app, "SELECT queuety.channel('workers')")
     listener, heard = await asyncpg.connect(dsn), []
     await listener.add_listener(channel, lambda *message: heard.append(message))
     async with connection.transaction():

@@ -92,7 +92,7 @@ async def test_a_killed_workers_jobs_run_again_and_are_not_skipped_for_its_locks
     assert [await ended(ref) for ref in refs] == [CLEAN] * 3
 
 
-async def test_a_frozen_worker_loses_its_jobs_locks_and_open_claim_and_a_blocked_one_keeps_them(app, workers, journal):
+async def test_a_frozen_worker_loses_its_jobs_and_locks_and_a_blocked_one_keeps_them(app, workers, journal):
     frozen = await workers.start("-q", "default", "-q", "big")
     blocked = await workers.start("-q", "blocked")
     kept = []
@@ -104,8 +104,8 @@ async def test_a_frozen_worker_loses_its_jobs_locks_and_open_claim_and_a_blocked
     fenced = await FailsWhereItBegan(frozen.pid).dispatch()
     await journal.wait("start", 5)
     async with claims_held_up(app, "big") as claim_begins:
-        # More than the socket takes, so the claim's transaction stays open with the rows locked.
-        refs += await app.dispatch_many([Task("big", ballast="x" * 2_000_000)] * 8, queue="big")
+        # More than the socket takes, so the answer to the claim cannot be sent.
+        refs += await app.dispatch_many([Task("big", ballast="x" * 2_000_000)] * 4, queue="big")
         backend = await claim_begins()
         frozen.send_signal(signal.SIGSTOP)
         frozen_at = time.monotonic()
@@ -113,7 +113,7 @@ async def test_a_frozen_worker_loses_its_jobs_locks_and_open_claim_and_a_blocked
     await eventually(lambda: sql(app, stuck, backend))
 
     rescuer = await workers.start()
-    again = await journal.wait("start", 11, timeout=60, pid=rescuer.pid)
+    again = await journal.wait("start", 7, timeout=60, pid=rescuer.pid)
     print(f"rescued after {again[-1]['at'] - frozen_at:.2f} s")
     assert again[0]["at"] - frozen_at > 28
     assert await fenced.result(30) == "the rescuer's"
@@ -124,7 +124,7 @@ async def test_a_frozen_worker_loses_its_jobs_locks_and_open_claim_and_a_blocked
     for lock in "row", "unique":
         assert (await ended(await Task(lock=lock).dispatch()))[0] == "skipped", "the rescuer's lock was released"
     journal.release()
-    assert [await ended(ref) for ref in (fenced, *refs, *kept)] == [CLEAN] * 13
+    assert [await ended(ref) for ref in (fenced, *refs, *kept)] == [CLEAN] * 9
     assert [entry["pid"] for entry in journal("start", tag="kept")] == [blocked.pid] * 2
 
     rescuer.terminate()

@@ -73,7 +73,7 @@ async def test_work_resumes_after_the_server_was_read_only(server, workers, jour
     await journal.wait("start")
     await set_read_only(server, True)
     journal.release()
-    await eventually(lambda: "recording outcomes" in worker.log)
+    await eventually(lambda: "recording and claiming jobs" in worker.log)
     with pytest.raises(DispatchError, match=r"was not stored.*read-only"):
         await Task().dispatch()
     await set_read_only(server, False)

@@ -184,13 +184,13 @@ async def test_eight_processes_install_once_and_an_ordinary_start_runs_no_ddl(se
     assert "ERROR" not in server.log
 
 
-async def test_a_busy_worker_has_four_connections_of_its_own_and_no_open_transaction(app, server, workers, journal):
+async def test_a_busy_worker_has_three_connections_of_its_own_and_no_open_transaction(app, server, workers, journal):
     await execute(server, "CREATE ROLE worker LOGIN SUPERUSER")
     await workers.start("-c", "1000", dsn=dsn_at(server.port, "worker"))
     await app.dispatch_many([Task(until="go")] * 200)
     await journal.wait("start", 200)
     states = await sql(app, "SELECT state FROM pg_stat_activity WHERE usename = 'worker'")
-    assert len(states) <= 4 + 1, "the app's pool has one more"
+    assert len(states) <= 3 + 1, "the app's pool has one more"
     assert not any(state == "idle in transaction" for (state,) in states)
 
 
@@ -208,11 +208,15 @@ async def test_one_row_is_claimed_by_index_when_the_statistics_say_the_table_has
 
     async def claim(connection):
         async with connection.transaction():
-            me = await connection.fetchval(app.db.sql["join_workers"], None, "host", 1, None, [], 1)
-            lane = ["default"], [0], [0], [0]
+            await connection.execute(app.db.sql.expand("SELECT queuety.prefer_indexes()"))
+            lanes = '[{"queue": "default", "priority": 0, "tenant": "", "run_at": 0, "id": 0, "quota": 1}]'
+            statement = app.db.sql.expand(
+                "SELECT cardinality((runs).ids) "
+                "FROM queuety.claim_all(queuety.worker_process(1, $1, NULL, 0, 0, 0), NULL, false, $2, 1)"
+            )
             before = await connection.fetchrow(reads)
-            rows = await connection.fetch(app.db.sql["claim"], me, 1, [Task.__job__.name], None, False, *lane)
-            return len(rows) - 1, [b - a for a, b in zip(before, await connection.fetchrow(reads), strict=True)]
+            claimed = await connection.fetchval(statement, [Task.__job__.name], lanes)
+            return claimed, [b - a for a, b in zip(before, await connection.fetchrow(reads), strict=True)]
 
     claimed, (scanned, fetched) = await app.db.run(claim)
     assert (claimed, scanned) == (1, 0)

@@ -125,9 +125,9 @@ async def test_a_failing_worker_shows_in_the_servers_log_and_recovers(serve, emp
     server = serve(kind, empty_database)
     await eventually(server.answers, 60)
     async with Queuety(empty_database) as app:
-        await sql(app, "ALTER FUNCTION queuety.claim RENAME TO broken")
+        await sql(app, "ALTER TABLE queuety.live ADD CONSTRAINT broken CHECK (status <> 'processing')")
         id = (await server.http.post("/reports?pages=1")).json()["id"]
-        await eventually(lambda: "failed while claiming jobs" in server.log())
-        await sql(app, "ALTER FUNCTION queuety.broken RENAME TO claim")
+        await eventually(lambda: "failed while recording and claiming jobs" in server.log())
+        await sql(app, "ALTER TABLE queuety.live DROP CONSTRAINT broken")
     assert (await server.http.get(f"/reports/{id}/result")).status_code == 200
     assert await server.ctrl_c() == 0

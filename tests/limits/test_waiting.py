@@ -118,17 +118,16 @@ async def test_a_job_that_needs_two_busy_gates_is_not_starved(app, state):
     assert state.starts.index("ab") < 60
 
 
-async def test_room_kept_for_a_cancelled_job_is_handed_on(app, state):
+async def test_the_turn_of_a_cancelled_waiter_is_handed_on(app, state):
     state.layers = lambda job: [ConcurrencyLimited(1), RateLimited(1, 3)]
     refs = await app.dispatch_many([Limited(n) for n in range(4)])
     async with app.worker():
         await has_counts(app, completed=1, waiting=3)
-        await eventually(lambda: sql(app, "SELECT FROM queuety.gates WHERE kept > 0"))
         await refs[1].cancel()
         await has_counts(app, timeout=20, completed=3, cancelled=1)
 
 
-async def test_a_woken_job_that_is_cancelled_passes_its_turn_on(app, state):
+async def test_a_waiter_whose_worker_is_full_lets_the_next_pass_and_runs_later(app, state):
     class Blocker(Job):
         async def handle(self):
             await unblock.wait()
@@ -143,10 +142,10 @@ async def test_a_woken_job_that_is_cancelled_passes_its_turn_on(app, state):
         await has_counts(app, processing=1, waiting=2)
         await reaches(await Blocker().dispatch(queue="b"), "processing")
         state.release.set()
-        await reaches(first, "pending")
-        await first.cancel()
         await reaches(second, "completed")
+        await eventually(lambda: sql(app, "SELECT FROM queuety.jobs WHERE reason LIKE '%waits for a worker%'"))
         unblock.set()
+        await reaches(first, "completed")
 
 
 async def test_waiters_whose_queue_has_no_worker_do_not_block_the_line(app, state):
@@ -222,7 +221,7 @@ async def test_a_policy_of_ones_own_can_close_a_gate(app, state):
 
 async def test_the_rows_of_idle_keys_are_cleaned_up(app, state):
     async def rows():
-        return (await sql(app, "SELECT (SELECT count(*) FROM queuety.gates), count(*) FROM queuety.counts"))[0]
+        return (await sql(app, "SELECT (SELECT count(*) FROM queuety.gates), count(*) FROM queuety.charges"))[0]
 
     async def only_the_long_window_is_left():
         return await rows() == (1, 1)

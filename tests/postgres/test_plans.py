@@ -28,7 +28,7 @@ class Busy(Job, backoff=0):
 async def work(app, count):
     batch = await Batch([Busy(n) for n in range(count)]).dispatch()
     waiting = asyncio.gather(*(ref.result(100) for ref in batch.jobs))
-    await sql(app, """SELECT pg_notify(queuety.channel('work'), '["audit"]')""")
+    await sql(app, "SELECT queuety.notify('workers', 'cancelled')")
     await waiting
 
 

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from queuety_async import ConfigurationError, Job, PayloadError, Queuety
+from queuety_async.client.rows import Columns
 from queuety_async.schedules import list_schedules, ticker
 from tests.support import counts, eventually, note, sql
 
@@ -132,8 +133,8 @@ async def test_a_worker_that_read_the_clock_long_ago_does_not_catch_up_twice(dep
     app = deployment.version(("", {"every": 60}))
     await deployment.at(NOON, app)
     await deployment.set_clock(NOON + DAY)
-    (key,) = app.schedules.declared
-    await deployment.app.db.fetch("tick", *key, NOON + HOUR, NOON + 2 * HOUR, "Report", "default", 0, 1, "{}", None)
+    ((key, (_, row)),) = app.schedules.declared.items()
+    await deployment.app.db.fetch("tick", *key, NOON + HOUR, NOON + 2 * HOUR, *Columns.of([row]), False)
     assert await deployment.at(NOON + DAY, app) == [""]
 
 

@@ -1,20 +1,20 @@
 -- name: admin_live_counts
 SELECT queue, status, count(*), count(*) FILTER (WHERE run_at <= now()),
-       queuety.epoch(min(run_at) FILTER (WHERE run_at <= now()))
+       queuety.seconds(min(run_at) FILTER (WHERE run_at <= now()))
 FROM queuety.live GROUP BY 1, 2
 
 -- name: admin_queues
 -- What is cheap to know: the totals of history, and the queues that are paused or that a worker names.
-SELECT queue, status, sum(n)::bigint, queuety.epoch(now()) FROM queuety.tallies
+SELECT queue, status, sum(n)::bigint, queuety.seconds(now()) FROM queuety.job_counts
 WHERE status <> 'failed' GROUP BY 1, 2 HAVING sum(n) > 0
-UNION ALL SELECT queue, 'paused', 0, queuety.epoch(now()) FROM queuety.paused
-UNION ALL SELECT unnest(queues), NULL, 0, queuety.epoch(now()) FROM queuety.workers
-UNION ALL SELECT NULL, NULL, 0, queuety.epoch(now())
+UNION ALL SELECT queue, 'paused', 0, queuety.seconds(now()) FROM queuety.paused
+UNION ALL SELECT unnest(queues), NULL, 0, queuety.seconds(now()) FROM queuety.workers
+UNION ALL SELECT NULL, NULL, 0, queuety.seconds(now())
 
 -- name: admin_has_queue
 SELECT EXISTS (SELECT FROM queuety.paused WHERE queue = $1)
     OR EXISTS (SELECT FROM queuety.workers WHERE $1 = ANY (queues))
-    OR EXISTS (SELECT FROM queuety.tallies WHERE queue = $1)
+    OR EXISTS (SELECT FROM queuety.job_counts WHERE queue = $1)
     OR EXISTS (SELECT FROM queuety.live WHERE queue = $1)
 
 -- name: admin_throughput
@@ -23,7 +23,7 @@ WITH steps AS (
     SELECT date_bin('5 seconds', at, 'epoch') AS at,
            sum(n) FILTER (WHERE status IN ('completed', 'skipped')) AS finished,
            sum(n) FILTER (WHERE status IN ('failed', 'buried')) AS failed
-    FROM queuety.tallies WHERE at > queuety.after(-5 * $1::int - 5) AND ($2::text IS NULL OR queue = $2) GROUP BY 1
+    FROM queuety.job_counts WHERE at > queuety.after(-5 * $1::int - 5) AND ($2::text IS NULL OR queue = $2) GROUP BY 1
 )
 SELECT at, coalesce(finished, 0)::bigint AS finished, coalesce(failed, 0)::bigint AS failed
 FROM (SELECT date_bin('5 seconds', now(), 'epoch') - back * interval '5 seconds' AS at
@@ -40,16 +40,16 @@ SELECT j.* FROM unnest($1::bigint[]) WITH ORDINALITY ids(wanted, place), LATERAL
                     (SELECT left(payload, $2) FROM queuety.history WHERE id = wanted)) AS preview,
            reason, left((errors -> -1 ->> 'type') || coalesce(': ' || nullif(errors -> -1 ->> 'message', ''), ''), $2)
            AS last_error, worker, created_at, run_at, started_at, finished_at
-    FROM queuety.jobs WHERE id = wanted LIMIT 1) j
+    FROM queuety.stored_jobs WHERE id = wanted LIMIT 1) j
 ORDER BY place
 
 -- name: admin_count
-SELECT count(*) FROM queuety.jobs
+SELECT count(*) FROM queuety.stored_jobs
 WHERE queuety.passes(status, queue, name, $1, $2, $3)
   AND ($4::float8 IS NULL OR coalesce(finished_at, created_at) < queuety.after(-$4))
 
 -- name: admin_gate_of
-SELECT gate FROM queuety.live WHERE id = $1 AND status = 'waiting' AND gate IS NOT NULL
+SELECT l.gate FROM queuety.live j JOIN queuety.lines l ON l.id = j.line WHERE j.id = $1 AND j.place = 'line'
 
 -- name: admin_retry
 SELECT queuety.retry($1, $2)
@@ -64,44 +64,47 @@ SELECT queuety.purge($1, $2)
 INSERT INTO queuety.paused (queue) VALUES ($1) ON CONFLICT DO NOTHING RETURNING queue
 
 -- name: admin_resume
-DELETE FROM queuety.paused WHERE queue = $1 RETURNING pg_notify(queuety.channel('work'), '["survey"]')::text
+DELETE FROM queuety.paused WHERE queue = $1 RETURNING queuety.notify('workers', 'poll')::text
 
 -- name: admin_workers
 SELECT id, host, pid, queues, names, concurrency, running, started_at, seen_at,
-       greatest(queuety.epoch(now()) - queuety.epoch(seen_at), 0) AS silent_for,
-       seen_at > queuety.after(-$1::float8) AND queuety.is_connected(id) AS alive
+       greatest(queuety.seconds(now()) - queuety.seconds(seen_at), 0) AS silent_for,
+       NOT lost AND seen_at > queuety.after(-$1::float8) AND queuety.is_connected(id) AS alive
 FROM queuety.workers ORDER BY id
 
 -- name: admin_limits
--- Gates, and the advisory locks that workers reported at their last heartbeat. A lock with a line is both.
-WITH waiting AS MATERIALIZED (
-    SELECT gate AS id, count(*) AS waiters FROM queuety.live
-    WHERE status = 'waiting' AND ($1::bigint IS NULL OR gate = $1) GROUP BY 1
+-- Gates, and the locks that workers reported at their last heartbeat, which name the jobs that hold them.
+WITH clock AS (SELECT queuety.seconds(now()) AS now), waiting AS MATERIALIZED (
+    SELECT l.gate AS id, sum(coalesce(j.n, (l.caller IS NOT NULL)::int))::bigint AS waiters
+    FROM queuety.lines l
+    LEFT JOIN (SELECT line, count(*) AS n FROM queuety.live
+               WHERE place = 'line' AND ($1::bigint IS NULL OR line = ANY (ARRAY(SELECT id FROM queuety.lines WHERE gate = $1)))
+               GROUP BY line) j ON j.line = l.id
+    GROUP BY l.gate
 ), gates AS MATERIALIZED (
-    SELECT g.id, g.kind, g.key, g.capacity, g.span, g.decay, g.closed_until, h.holders, h.expires, h.held,
-           CASE WHEN g.span IS NOT NULL THEN coalesce(g.total - c.total_before, 0) + h.held
-                WHEN g.decay IS NULL THEN h.held
-                WHEN g.resets_at > queuety.epoch(now()) THEN g.total ELSE 0 END AS used,
-           coalesce(c.expires_at, g.resets_at) AS frees_at
-    FROM queuety.gates g
-    LEFT JOIN LATERAL (
-        SELECT total_before, expires_at FROM queuety.counts
-        WHERE g.span IS NOT NULL AND gate = g.id AND expires_at > queuety.epoch(now()) ORDER BY expires_at LIMIT 1
-    ) c ON true, LATERAL (
-        SELECT coalesce(sum((value ->> 0)::int), 0) AS held, min((value ->> 1)::float8) AS expires,
-               jsonb_agg(jsonb_build_object('worker', e.key::int, 'slots', value -> 0, 'job', value -> 2)) AS holders
-        FROM jsonb_each(g.holders) e WHERE e.key::int = ANY (ARRAY(SELECT id FROM queuety.workers))
+    SELECT g.id, g.kind, g.key, coalesce(g.override, g.capacity) AS capacity, g.span, g.decay, g.closed_until, h.holders, h.expires,
+           CASE WHEN g.span IS NOT NULL THEN coalesce(c.used, 0) + g.held
+                WHEN g.decay IS NULL THEN g.held WHEN g.frees_at > now THEN g.used ELSE 0 END AS used,
+           CASE WHEN g.span IS NULL THEN g.frees_at ELSE c.frees_at END AS frees_at
+    FROM clock, queuety.gates g, LATERAL (
+        SELECT sum(amount) AS used, min(expires_at) AS frees_at FROM queuety.charges
+        WHERE g.span IS NOT NULL AND gate = g.id AND expires_at > now
+    ) c, LATERAL (
+        SELECT min((value ->> 1)::float8) / 1000 AS expires,
+               jsonb_agg(jsonb_build_object('worker', CASE WHEN e.key::bigint > 0 THEN e.key::bigint END, 'slots', value -> 0, 'job', NULL)) AS holders
+        FROM jsonb_each(g.holders) e
     ) h
     WHERE $1::bigint IS NULL OR g.id = $1
 ), locks AS (
     SELECT lock ->> 0 AS kind, lock ->> 1 AS key,
-           jsonb_agg(jsonb_build_object('worker', id, 'slots', 1, 'job', lock -> 2)) AS holders
-    FROM queuety.workers, jsonb_array_elements(locks) lock GROUP BY 1, 2
+           jsonb_agg(jsonb_build_object('worker', w.id, 'slots', 1, 'job', lock -> 2) ORDER BY lock -> 2) AS holders
+    FROM queuety.workers w, jsonb_array_elements(locks) lock
+    WHERE (SELECT worker FROM queuety.live WHERE id = (lock ->> 2)::bigint) = w.id GROUP BY 1, 2
 ), limits AS (
     SELECT kind, key, CASE WHEN g.id IS NULL THEN 1 ELSE capacity END AS capacity, span, decay, id,
            greatest(used, (l.holders IS NOT NULL)::int) AS used, coalesce(l.holders, g.holders, '[]') AS holders,
            greatest(closed_until, CASE WHEN used >= capacity THEN coalesce(frees_at, expires) END)
-           - queuety.epoch(now()) AS opens_in
+           - (SELECT now FROM clock) AS opens_in
     FROM gates g FULL JOIN locks l USING (kind, key)
     WHERE ($1::bigint IS NULL OR g.id = $1) AND strpos(lower(kind || ' ' || key), lower($2)) > 0
 )
@@ -113,3 +116,6 @@ ORDER BY waiters DESC, is_full DESC, kind COLLATE "C", key COLLATE "C", span LIM
 
 -- name: admin_reset_throttle
 SELECT queuety.reset_throttle($1, $2)
+
+-- name: admin_unblock
+SELECT queuety.unblock_order($1)

@@ -87,10 +87,9 @@ def decode(kind: Any, text: str | bytes) -> Any:
         if read_whole and not text.startswith(PREFIX):
             return read_whole(text)
         return _read_with_notes(kind, *detach(text))
-    except _DoesNotFit:
-        raise
     except _READ_ERRORS as error:
-        raise _misfit(kind, error) from None
+        # The type's name is stored with a failed attempt, so it is the public one.
+        raise PayloadError(str(error if isinstance(error, _DoesNotFit) else _misfit(kind, error))) from None
 
 
 def decode_value(kind: Any, text: str | bytes) -> Any:

@@ -1,7 +1,6 @@
 -- name: enqueue_flow
 SELECT * FROM queuety.enqueue_flow(
-    $1::text, $2::text, $3::boolean, $4::text[],
-    $5::text[], $6::text[], $7::int[], $8::int[], $9::float8[], $10::float8[], $11::text[], $12::text[])
+    $1::text, $2::int[], $3::text[], $4::text, $5::text, $6::boolean, $7::text, $8::boolean)
 
 -- name: cancel_flow
 SELECT * FROM queuety.cancel_flow($1)

@@ -10,7 +10,7 @@ ON CONFLICT (name, rule) DO UPDATE SET job = excluded.job, queue = excluded.queu
 RETURNING name, rule, next_run
 
 -- name: tick
-SELECT queuety.tick($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+SELECT queuety.tick($1, $2, $3, $4, $5, $6, $7, $8)
 
 -- name: forget_schedules
 DELETE FROM queuety.schedules WHERE (name, rule) IN (

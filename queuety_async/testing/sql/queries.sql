@@ -6,38 +6,39 @@ DO $$ BEGIN
 END $$
 
 -- name: unfinished_jobs
--- One row, unless there are none: the first few, and the seconds for which nothing will happen.
--- A gate also wakes just to look around, so the wait is until one can open.
-WITH clock AS (SELECT queuety.epoch(clock_timestamp()) AS now), opening AS (
-    SELECT min(at) - min(now) AS seconds
-    FROM clock, queuety.gates g, unnest(ARRAY[
-        resets_at, closed_until, (SELECT min(expires_at) FROM queuety.counts WHERE gate = g.id AND expires_at > now)]) at
-    WHERE head IS NOT NULL AND at > now
+-- It has one row, unless there are none: the first few jobs, and the seconds for which nothing will happen.
+-- A gate may also be looked at before it can open, so the wait is until one can.
+WITH clock AS (SELECT queuety.seconds(clock_timestamp()) AS now), gates AS (
+    SELECT CASE WHEN min(wake_at) <= min(now) OR EXISTS (SELECT FROM queuety.lines WHERE state <> 'waiting' AND name = ANY ($1))
+                THEN 0 ELSE coalesce(min(queuety.opens_at(g, now)) - min(now), 0) END AS idle_for
+    FROM clock, queuety.gates g WHERE waiting IS NOT NULL
 )
-SELECT (array_agg(format('%s #%s (%s)', name, id, concat_ws(': ', status, reason)) ORDER BY id))[:5],
-       min(CASE status WHEN 'processing' THEN 0
-                       WHEN 'pending' THEN queuety.epoch(run_at) - (SELECT now FROM clock)
-                       ELSE (SELECT CASE WHEN wake > 0 THEN greatest(wake, seconds) ELSE 0 END
-                             FROM opening, queuety.next_wake() wake) END)
+SELECT (array_agg(format('%s #%s (%s)', name, id, concat_ws(': ', status, (
+           SELECT reason FROM queuety.stored_jobs s WHERE s.id = live.id))) ORDER BY id))[:5],
+       min(CASE status WHEN 'pending' THEN queuety.seconds(least(run_at, expires_at)) - (SELECT now FROM clock)
+                       WHEN 'waiting' THEN (SELECT idle_for FROM gates) ELSE 0 END)
 FROM queuety.live
-WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2))
-  AND queue NOT IN (SELECT queue FROM queuety.paused) AND (status <> 'waiting' OR gate IS NOT NULL)
+WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2)) AND queue NOT IN (SELECT queue FROM queuety.paused)
+  AND (status <> 'waiting' OR place = 'line' OR (place = 'order' AND EXISTS (SELECT FROM queuety.outbox WHERE topic = 'order')))
 HAVING count(*) > 0
 
 -- name: lock_all_gates
-SELECT queuety.lock_gates(ARRAY(SELECT generate_series(0, 63)))
+SELECT queuety.lock_gates()
 
 -- name: pass_time
 -- The database's clock cannot be moved on, so everything that waits for it is moved back.
 WITH jobs AS (
     UPDATE queuety.live
-    SET run_at = run_at - $1::float8 * interval '1 second', debounce_until = debounce_until - $1 * interval '1 second'
-    WHERE id IN (SELECT id FROM queuety.live WHERE status = 'pending' AND run_at > now() FOR UPDATE SKIP LOCKED)
+    SET run_at = run_at - CASE WHEN run_at > now() THEN step ELSE '0' END, debounce_until = debounce_until - step,
+        retry_until = retry_until - step, expires_at = expires_at - step
+    FROM (SELECT $1::float8 * interval '1 second') s(step)
+    WHERE id IN (SELECT id FROM queuety.live
+                 WHERE status <> 'processing' AND (run_at > now() OR num_nonnulls(retry_until, expires_at) > 0)
+                 FOR UPDATE SKIP LOCKED)
 ), windows AS (
-    UPDATE queuety.counts SET expires_at = expires_at - $1
+    UPDATE queuety.charges SET expires_at = expires_at - $1, holder_time = NULL
 ), limits AS (
     UPDATE queuety.gates
-    SET resets_at = resets_at - $1, closed_until = closed_until - $1, called_until = called_until - $1,
-        kept_since = kept_since - $1, wake_at = wake_at - $1
+    SET frees_at = frees_at - $1, closed_until = closed_until - $1, paced_until = paced_until - $1, wake_at = wake_at - $1
 )
-SELECT pg_notify(queuety.channel('work'), '["survey"]')
+SELECT queuety.notify('workers', 'poll')

@@ -3,16 +3,6 @@
 -- last lock that anyone takes, always in id order, and a handler that completes its job in a long transaction
 -- of its own holds up no other job of its batch.
 
--- A row lasts only until its transaction commits.
-CREATE UNLOGGED TABLE queuety.flow_news (
-    xact xid8 NOT NULL DEFAULT pg_current_xact_id(),
-    ended boolean NOT NULL,                     -- the jobs entered history; else they left it
-    ids bigint[] NOT NULL,
-    statuses text[] NOT NULL,
-    spans bigint[] NOT NULL
-);
-CREATE INDEX flow_news_of_xact ON queuety.flow_news (xact);
-
 -- For ids in rising order, the key of each one's span, or 0. It looks up once per span, not once per job.
 CREATE FUNCTION queuety.spans_of(ids bigint[], OUT spans bigint[]) LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -55,10 +45,6 @@ BEGIN
     END IF;
     RETURN NULL;
 END $$;
-CREATE TRIGGER note_ended AFTER INSERT ON queuety.history REFERENCING NEW TABLE AS changed
-FOR EACH STATEMENT EXECUTE FUNCTION queuety.note_flow_news();
-CREATE TRIGGER note_removed AFTER DELETE ON queuety.history REFERENCING OLD TABLE AS changed
-FOR EACH STATEMENT EXECUTE FUNCTION queuety.note_flow_news();
 
 -- `n` jobs of one flow, which have or had this status, and were 'ended', 'retried' or 'deleted'.
 CREATE TYPE queuety.flow_event AS (
@@ -67,24 +53,18 @@ CREATE TYPE queuety.flow_event AS (
 
 CREATE FUNCTION queuety.steer_chain(e queuety.flow_event) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    successor queuety.live;
     held bigint[];
 BEGIN
     IF e.change = 'ended' AND e.status = 'completed' THEN
-        UPDATE queuety.live SET status = 'pending', reason = NULL, run_at = clock_timestamp()
-        WHERE id = (SELECT greatest(first_job, e.last_job + 1) FROM queuety.flow_spans
-                    WHERE flow = e.flow AND last_job > e.last_job ORDER BY last_job LIMIT 1)
-          AND (status = 'waiting' AND gate IS NULL) IS TRUE  -- written so that only the primary key can serve it
-        RETURNING * INTO successor;
-        IF FOUND THEN
-            PERFORM queuety.announce(successor.queue, successor.priority, successor.run_at, successor.id);
-        END IF;
+        PERFORM queuety.release(ARRAY(
+            SELECT greatest(first_job, e.last_job + 1) FROM queuety.flow_spans
+            WHERE flow = e.flow AND last_job > e.last_job ORDER BY last_job LIMIT 1), 'chain');
     ELSIF e.change = 'ended' OR e.status = 'buried' THEN
         held := ARRAY(
             SELECT j.id FROM (SELECT * FROM queuety.flow_spans WHERE flow = e.flow ORDER BY last_job) s, LATERAL (
                 SELECT id FROM queuety.live
                 WHERE id BETWEEN greatest(s.first_job, e.first_job + 1) AND s.last_job
-                  AND (status = 'waiting' AND gate IS NULL) IS TRUE
+                  AND place = 'chain'
                 ORDER BY id FOR UPDATE) j);
         IF e.status <> 'buried' OR e.change = 'deleted' THEN
             PERFORM queuety.cancel(held, format('job %s, earlier in chain %s, was %s', e.first_job, e.flow,
@@ -156,5 +136,3 @@ BEGIN
     END LOOP;
     RETURN NULL;
 END $$;
-CREATE CONSTRAINT TRIGGER settle_flows AFTER INSERT ON queuety.flow_news DEFERRABLE INITIALLY DEFERRED
-FOR EACH ROW EXECUTE FUNCTION queuety.settle_flows();

@@ -1,9 +1,6 @@
 -- Which names and queues occur in each block of 4,096 ids of history. A search reads only those blocks.
 -- An index on history would cost every job a write; this costs one look-up per batch of jobs.
 -- It has no unique key, since a duplicate is harmless, and a conflict would make one worker wait for another.
-CREATE TABLE queuety.blocks (block bigint NOT NULL, name text COLLATE "C" NOT NULL, queue text COLLATE "C" NOT NULL);
-CREATE INDEX blocks_in_order ON queuety.blocks (block, name, queue);
-
 CREATE FUNCTION queuety.note_blocks() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     INSERT INTO queuety.blocks
@@ -12,8 +9,6 @@ BEGIN
            WHERE b.block = f.block AND b.name = f.name AND b.queue = f.queue LIMIT 1) IS NULL;
     RETURN NULL;
 END $$;
-CREATE TRIGGER note_blocks AFTER INSERT ON queuety.history REFERENCING NEW TABLE AS finished
-FOR EACH STATEMENT EXECUTE FUNCTION queuety.note_blocks();
 
 -- A block is forgotten once it is empty and a later one is in use, so that no job can be finishing into it.
 CREATE FUNCTION queuety.forget_blocks() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
@@ -27,8 +22,6 @@ BEGIN
         FOR UPDATE SKIP LOCKED));
     RETURN NULL;
 END $$;
-CREATE TRIGGER forget_blocks AFTER DELETE ON queuety.history REFERENCING OLD TABLE AS forgotten
-FOR EACH STATEMENT EXECUTE FUNCTION queuety.forget_blocks();
 
 -- In a filter, null means any.
 CREATE FUNCTION queuety.passes(status text, queue text, name text, of_status text, of_queue text, of_name text)
@@ -89,63 +82,4 @@ BEGIN
         END IF;
     END IF;
     ids := ARRAY(SELECT unnest(ids || unfinished) ORDER BY 1 DESC LIMIT wanted);
-END $$;
-
--- A job keeps its claims counter, so that a run from before its burial still cannot record an outcome.
-CREATE FUNCTION queuety.retry(ids bigint[], statuses text[], OUT retried bigint[])
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    WITH gone AS (
-        DELETE FROM queuety.history WHERE id = ANY (ARRAY(
-            SELECT id FROM queuety.history h WHERE id = ANY (ids) AND status = ANY (statuses)
-              AND (status = 'buried'
-                   OR (SELECT kind FROM queuety.flows WHERE id = queuety.flow_of(h.id)) IS DISTINCT FROM 'chain')
-            ORDER BY id FOR UPDATE))
-        RETURNING *
-    ), back AS (
-        INSERT INTO queuety.live (
-            id, created_at, run_at, max_attempts, claims, priority, name, queue, payload, errors, trace)
-        SELECT id, created_at, statement_timestamp(), max_attempts, claims, priority, name, queue, payload, errors, trace
-        FROM gone RETURNING id
-    )
-    SELECT coalesce(array_agg(id), '{}') INTO retried FROM back;
-    PERFORM queuety.announce(queue, priority, min(run_at), min(id))
-    FROM queuety.live WHERE id = ANY (retried) GROUP BY queue, priority;
-END $$;
-
--- Cancels those of the jobs that still have a status.
-CREATE FUNCTION queuety.cancel_if(ids bigint[], of_status text, why text) RETURNS bigint[]
-LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
-    SELECT queuety.cancel(ARRAY(
-        SELECT id FROM queuety.live WHERE id = ANY (ids) AND status = of_status ORDER BY id FOR UPDATE), why)
-$$;
-
--- An unfinished job is cancelled on its way out, so that whatever waits for it hears of its end.
-CREATE FUNCTION queuety.purge(ids bigint[], of_status text, OUT purged bigint[])
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    IF of_status IN ('pending', 'waiting') THEN
-        ids := queuety.cancel_if(ids, of_status, 'purged');
-        of_status := 'cancelled';
-    END IF;
-    WITH gone AS (
-        DELETE FROM queuety.history WHERE id = ANY (ARRAY(
-            SELECT id FROM queuety.history WHERE id = ANY (ids) AND status = of_status ORDER BY id FOR UPDATE))
-        RETURNING id
-    )
-    SELECT coalesce(array_agg(id), '{}') INTO purged FROM gone;
-END $$;
-
--- The next sweep visits the gate, finds it open and wakes its waiters.
-CREATE FUNCTION queuety.reset_throttle(gate bigint, shown_key text) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    ids bigint[] := ARRAY(SELECT id FROM queuety.gates WHERE decay IS NOT NULL AND (id = gate OR key = shown_key));
-BEGIN
-    PERFORM queuety.lock_gates(ids);
-    UPDATE queuety.gates
-    SET total = 0, resets_at = NULL, closed_until = NULL, probation = false,
-        wake_at = CASE WHEN head IS NOT NULL THEN 0 END
-    WHERE id = ANY (ids);
-    PERFORM pg_notify(queuety.channel('work'), '["survey"]');
-    RETURN ids <> '{}';
 END $$;

@@ -1,0 +1,70 @@
+-- What an operator does to jobs and limits.
+
+-- A job keeps its claims counter, so that a run from before its burial still cannot record an outcome. It takes its
+-- unique key back, so it is not retried while it has an unfinished twin. It no longer expires.
+CREATE FUNCTION queuety.retry(ids bigint[], statuses text[], OUT retried bigint[])
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    WITH back AS (
+        INSERT INTO queuety.live (
+            id, created_at, run_at, max_attempts, claims, priority, name, queue, payload, errors, trace, context, tenant,
+            order_key, block_on_burial, retry_for, unique_key, place, status)
+        SELECT id, created_at, statement_timestamp(), max_attempts, claims, priority, name, queue, payload, errors, trace,
+               context, tenant, order_key, block_on_burial, retry_for, unique_key, queuety.first_place(order_key),
+               queuety.status_in(queuety.first_place(order_key))
+        FROM (SELECT * FROM queuety.history h WHERE id = ANY (ids) AND status = ANY (statuses)
+                AND (status = 'buried'
+                     OR (SELECT kind FROM queuety.flows WHERE id = queuety.flow_of(h.id)) IS DISTINCT FROM 'chain')
+              ORDER BY id FOR UPDATE) jobs
+        ON CONFLICT DO NOTHING RETURNING id
+    )
+    SELECT coalesce(array_agg(id), '{}') INTO retried FROM back;
+    DELETE FROM queuety.history WHERE id = ANY (retried);
+    PERFORM queuety.announce(retried);
+END $$;
+
+-- Lets the jobs of an order key go on past the buried one that blocks them. Returns whether one did.
+CREATE FUNCTION queuety.unblock_order(of_key text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    blocker bigint;
+BEGIN
+    PERFORM queuety.prefer_indexes();
+    UPDATE queuety.history SET block_on_burial = false
+    WHERE id = (SELECT head FROM queuety.order_keys WHERE key = of_key) AND status = 'buried' RETURNING id INTO blocker;
+    PERFORM queuety.advance_order(ARRAY[of_key], ARRAY[blocker]) WHERE blocker IS NOT NULL;
+    RETURN blocker IS NOT NULL;
+END $$;
+
+-- Cancels those of the jobs that still have a status.
+CREATE FUNCTION queuety.cancel_if(ids bigint[], of_status text, why text) RETURNS bigint[]
+LANGUAGE sql SET enable_seqscan = off SET jit = off AS $$
+    SELECT queuety.cancel(ARRAY(
+        SELECT id FROM queuety.live WHERE id = ANY (ids) AND status = of_status ORDER BY id FOR UPDATE), why)
+$$;
+
+-- An unfinished job is cancelled on its way out, so that whatever waits for it hears of its end.
+CREATE FUNCTION queuety.purge(ids bigint[], of_status text, OUT purged bigint[])
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    IF of_status IN ('pending', 'waiting') THEN
+        ids := queuety.cancel_if(ids, of_status, 'purged');
+        of_status := 'cancelled';
+    END IF;
+    WITH gone AS (
+        DELETE FROM queuety.history WHERE id = ANY (ARRAY(
+            SELECT id FROM queuety.history WHERE id = ANY (ids) AND status = of_status ORDER BY id FOR UPDATE))
+        RETURNING id
+    )
+    SELECT coalesce(array_agg(id), '{}') INTO purged FROM gone;
+END $$;
+
+-- The next sweep finds the gate open, and serves its lines.
+CREATE FUNCTION queuety.reset_throttle(gate bigint, shown_key text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    ids bigint[] := ARRAY(SELECT id FROM queuety.gates WHERE decay IS NOT NULL AND (id = gate OR key = shown_key));
+BEGIN
+    PERFORM queuety.lock_gates(ids);
+    UPDATE queuety.gates SET used = 0, frees_at = NULL, closed_until = NULL, probation = false WHERE id = ANY (ids);
+    PERFORM queuety.wake_gates(ids);
+    RETURN ids <> '{}';
+END $$;

@@ -1,0 +1,33 @@
+"""The package's loggers. Users' handlers, filters and record factories may raise, and that must stop no work."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+
+class SafeLogger(logging.LoggerAdapter[logging.Logger]):
+    """What logging itself raises is printed, as the standard handlers do with their own errors."""
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        try:
+            self.logger.log(level, msg, *args, stacklevel=2, **options)
+        except Exception:
+            traceback.print_exc()
+
+    def with_fields(self, level: int, message: str, fields: Mapping[str, object]) -> None:
+        """Log a record with these attributes, which replace any that a record factory has set."""
+        logger = self.logger
+        try:
+            # The record is made by hand, since log() would walk the stack for a line number that is always the same.
+            record = logger.makeRecord(logger.name, level, __file__, 0, message, (), None)
+            vars(record).update(fields)
+            logger.handle(record)
+        except Exception:
+            traceback.print_exc()
+
+
+def get_logger(name: str) -> SafeLogger:
+    return SafeLogger(logging.getLogger(name))

@@ -1,0 +1,144 @@
+"""`Guard`: the base of every limit and lock, and the passage through several of them at once."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
+from typing import Any, cast
+
+from ..core.context import current_job
+from ..core.errors import ConfigurationError
+from ..core.gates import Gate, Holder, Slot, Wait
+from ..core.job import Job, Next
+from .limiter import Need, Refusal
+from .lines import merge
+from .owner import Owner
+
+Scope = AbstractAsyncContextManager[object] | None
+
+
+class Guard(ABC):
+    """A middleware that takes a slot at one gate. Adjacent guards are passed all at once, or not at all.
+
+    A subclass gives its `gate`, and may add to what happens as it refuses, admits and lets go.
+    One instance may serve many jobs at once, so it keeps no state of any one run.
+    """
+
+    key: str | None = None
+    cost = 1
+    waits = True
+    """Whether a job that it refuses waits. If so, the job is only woken when this gate has room too."""
+    joins_others = True
+    """Whether it is passed together with its neighbours. A subclass that overrides `handle` is not."""
+
+    def __init_subclass__(cls) -> None:
+        if "handle" in vars(cls):
+            cls.joins_others = False
+
+    @abstractmethod
+    def gate(self, job: Job | None) -> Gate:
+        """The gate for this job, or with None for a caller of `acquire`."""
+
+    def key_for(self, job: Job | None) -> str:
+        """Its key, or else the job's name. Raises `ConfigurationError` if there is neither."""
+        if self.key is not None:
+            return self.key
+        if job is None:
+            raise ConfigurationError(
+                f"{type(self).__name__} needs a key= here: only as a job's middleware does it default to the job's name"
+            )
+        return job.__job__.name
+
+    def refusal(self, slot: Slot, holder: Holder) -> Exception:
+        """What to raise for a job that this guard is the outermost to refuse."""
+        return Wait(slot.gate)
+
+    def admitted(self, slot: Slot, holder: Holder) -> Scope:
+        """Called once every gate has granted its slot. It may return a context manager to put around what follows."""
+        return None
+
+    def ended(self, slot: Slot, holder: Holder, error: BaseException | None) -> None:
+        """Called with what was raised inside, before the slot is released. It may raise something else instead."""
+        return None
+
+    async def handle(self, job: Job, next: Next) -> Any:
+        """Pass this guard alone, as any middleware is passed."""
+        async with Passage([self], cast(Owner, current_job()), job):
+            return await next(job)
+
+
+class Passage:
+    """Holds the slots of some guards for the length of its block. Entering raises what the first to refuse raises."""
+
+    __slots__ = ("_entered", "_guards", "_job", "_owner", "refused_by")
+
+    def __init__(self, guards: Sequence[Guard], owner: Owner, job: Job | None) -> None:
+        self._guards = guards
+        self._owner = owner
+        self._job = job
+        self._entered: list[tuple[Guard, Slot, Scope]] = []
+        self.refused_by = 0
+        """The position of the guard that it did not get past."""
+
+    async def __aenter__(self) -> None:
+        guards, owner, job = self._guards, self._owner, self._job
+        needs = [(guard.gate(job), guard.cost) for guard in guards]
+        distinct = needs if len(needs) == 1 or len({gate.id for gate, _ in needs}) == len(needs) else merge(needs)
+        answer = await owner.take_all(distinct, self._waits_at(needs, distinct))
+        if isinstance(answer, Refusal):
+            raise self._refusal(needs, answer)
+        if distinct is not needs:
+            answer = _spread(answer, needs)
+        try:
+            for self.refused_by, slot in enumerate(answer):
+                guard = guards[self.refused_by]
+                scope = guard.admitted(slot, owner)
+                if scope is not None:
+                    await scope.__aenter__()
+                self._entered.append((guard, slot, scope))
+        except BaseException as error:
+            for slot in answer[self.refused_by :]:
+                slot.release()
+            await self.__aexit__(type(error), error, error.__traceback__)
+            raise
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, raised: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Each guard sees what the ones inside it made of the error, as in an onion."""
+        error = raised
+        for guard, slot, scope in reversed(self._entered):
+            if scope is not None:
+                try:
+                    await scope.__aexit__(None if error is None else type(error), error, traceback)
+                except BaseException as replacement:
+                    error = replacement
+            try:
+                guard.ended(slot, self._owner, error)
+            except Exception as replacement:
+                error = replacement
+            slot.release()
+        if error is not raised and error is not None:
+            raise error
+
+    def _waits_at(self, needs: list[Need], distinct: list[Need]) -> list[Need]:
+        impatient = [need[0].id for guard, need in zip(self._guards, needs, strict=True) if not guard.waits]
+        if not impatient or self._owner.waits_in_place:
+            return distinct
+        return [need for need in distinct if need[0].id not in impatient]
+
+    def _refusal(self, needs: list[Need], refusal: Refusal) -> Exception:
+        self.refused_by = [gate.id for gate, _ in needs].index(refusal.gate.id)
+        guard, owner = self._guards[self.refused_by], self._owner
+        if not guard.waits:
+            owner.last_needs = merge([*owner.last_needs, needs[self.refused_by]])
+        slot = Slot(refusal.gate, taken=refusal.state.taken)
+        return Wait(slot.gate) if owner.waits_in_place else guard.refusal(slot, owner)
+
+
+def _spread(slots: list[Slot], needs: list[Need]) -> list[Slot]:
+    """The slot of each need, where several guards share a gate."""
+    by_gate = {slot.gate.id: slot for slot in slots}
+    return [by_gate[gate.id] for gate, _ in needs]

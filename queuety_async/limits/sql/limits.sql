@@ -1,0 +1,141 @@
+-- The one way in to the limits, for workers and for callers of acquire(). limits/wire.py has the other side.
+
+-- The rarer parts of a request.
+CREATE TYPE queuety.errands AS (
+    parkings queuety.parking[],
+    settlements json,
+    withdrawn bigint[],     -- Callers have stopped waiting in these lines.
+    shortened bigint[],     -- Jobs have left these lines by being cancelled or by expiring.
+    outdated bigint[],      -- The code no longer has the gates of these lines,
+    rechecks int[],         -- so this many of each one's jobs are to ask again.
+    looks bigint[],         -- The answer is to describe these gates.
+    sweep boolean,          -- Serve the gates whose time has come.
+    collect boolean         -- Serve the lines that have been offered room, or shelved.
+);
+
+CREATE FUNCTION queuety.due_gates(me queuety.process) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    IF me.id > 0 THEN
+        RETURN ARRAY(SELECT id FROM queuety.gates WHERE wake_at <= me.clock + me.lead ORDER BY wake_at LIMIT 200);
+    END IF;
+    RETURN ARRAY(SELECT w.gate FROM (SELECT DISTINCT gate FROM queuety.lines WHERE caller = me.id) w, queuety.find_gate(w.gate)
+                 WHERE (g).wake_at <= me.clock);
+END $$;
+
+-- Seconds until a gate that concerns this process is next due.
+CREATE FUNCTION queuety.next_wake(process bigint) RETURNS float8 LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN CASE WHEN process > 0 THEN (SELECT min(wake_at) FROM queuety.gates) ELSE (
+        SELECT min((g).wake_at) FROM (SELECT DISTINCT gate FROM queuety.lines WHERE caller = process) w,
+                                     queuety.find_gate(w.gate)) END - queuety.seconds(clock_timestamp());
+END $$;
+
+-- Locks every gate that a request concerns, and returns those where its errands call for lines to be served.
+-- A sweep takes all the locks, since it is the second try of whatever could not get one without waiting.
+CREATE FUNCTION queuety.lock_for(
+    me queuety.process, mentioned bigint[], e queuety.errands, OUT to_serve bigint[], OUT offered bigint[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    due bigint[] := CASE WHEN e.sweep THEN queuety.due_gates(me) ELSE '{}' END;
+BEGIN
+    IF e.collect THEN
+        offered := ARRAY(SELECT id FROM queuety.offers_for(me) LIMIT least(me.slots, 200) + 1);
+    END IF;
+    to_serve := due;
+    IF NOT e IS NULL THEN
+        to_serve := ARRAY(
+            SELECT unnest(due) UNION SELECT gate FROM unnest(e.parkings)
+            UNION SELECT gate FROM json_to_recordset(e.settlements) s(gate bigint)
+            UNION SELECT (l).gate FROM unnest(offered || e.withdrawn || e.shortened || e.outdated) id, queuety.find_line(id));
+        mentioned := mentioned || to_serve || ARRAY(
+            SELECT unnest(gates) FROM unnest(e.parkings)
+            UNION SELECT unnest((l).gates) FROM unnest(offered || e.withdrawn || e.shortened || e.outdated) id, queuety.find_line(id));
+    END IF;
+    PERFORM queuety.lock_gates(CASE WHEN due = '{}' THEN mentioned END);
+END $$;
+
+CREATE FUNCTION queuety.run_errands(me queuety.process, e queuety.errands, offered bigint[], OUT to_serve bigint[])
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF e.settlements IS NOT NULL THEN
+        PERFORM queuety.settle(e.settlements);
+    END IF;
+    IF e.parkings IS NOT NULL THEN
+        PERFORM queuety.park(me, e.parkings);
+    END IF;
+    PERFORM queuety.recheck(e.outdated, e.rechecks);
+    -- These lines may have moved since lock_for() read them, which is why it locked all of their gates.
+    to_serve := queuety.trim_lines(e.shortened || e.outdated);
+    IF e.withdrawn IS NOT NULL OR offered <> '{}' THEN
+        WITH withdrawn AS (
+            DELETE FROM queuety.lines WHERE id = ANY (e.withdrawn) RETURNING gate
+        ), collected AS (
+            UPDATE queuety.lines SET state = 'waiting' WHERE id = ANY (offered) AND me.slots > 0
+            RETURNING gate
+        )
+        SELECT to_serve || ARRAY(TABLE withdrawn UNION TABLE collected) INTO to_serve;
+    END IF;
+END $$;
+
+-- Applies what a process reports, serves the lines that this makes room for, and then admits its newcomers.
+CREATE FUNCTION queuety.run_limits(
+    me queuety.process, report_list text, ask_list text, requests int[], choices int[], costs int[], errand_list text,
+    OUT clock float8, OUT refusals int[], OUT gates text, OUT grants text, OUT jobs bigint[], OUT suspects int
+) LANGUAGE plpgsql AS $$
+DECLARE
+    reports queuety.report[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.report, report_list::json));
+    asks queuety.ask[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.ask, ask_list::json));
+    e queuety.errands := json_populate_record(NULL::queuety.errands, errand_list::json);
+    locked record := queuety.lock_for(me, ARRAY(SELECT id FROM unnest(reports) UNION ALL SELECT id FROM unnest(asks)), e);
+    to_serve bigint[] := locked.to_serve;
+BEGIN
+    clock := queuety.seconds(clock_timestamp());
+    me.clock := clock;
+    suspects := me.suspects;
+    IF report_list IS NOT NULL THEN
+        PERFORM queuety.learn(me, reports);
+        to_serve := to_serve || queuety.apply_reports(me.id, reports, clock);
+    END IF;
+    IF errand_list IS NOT NULL THEN
+        to_serve := to_serve || queuety.run_errands(me, e, locked.offered);
+    END IF;
+    IF to_serve <> '{}' THEN
+        SELECT s.grants, s.jobs, s.suspects INTO grants, jobs, suspects
+        FROM queuety.serve(me, ARRAY(SELECT DISTINCT unnest(to_serve))) s;
+    END IF;
+    IF ask_list IS NOT NULL THEN
+        refusals := queuety.admit(me, asks, requests, choices, costs);
+    END IF;
+    IF e.looks IS NOT NULL OR 0 <> ANY (refusals) THEN
+        gates := queuety.describe_gates(e.looks || ARRAY(
+            SELECT asks[choice].id FROM (SELECT DISTINCT choices[unnest(refusals)] AS choice) refusing), clock);
+    END IF;
+END $$;
+
+-- A caller's statement. It commits before it answers, so that a process that is slow to read holds no lock.
+-- The caller renews its lease as it goes, and takes a new id whenever it cannot know what it holds under `former`.
+CREATE PROCEDURE queuety.call_limits(
+    caller bigint, former bigint[], reports text, asks text, requests int[], choices int[], costs int[], errands text,
+    INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT gates text DEFAULT NULL,
+    INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL
+) LANGUAGE plpgsql AS $$
+DECLARE
+    me queuety.process;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    END IF;
+    PERFORM queuety.prefer_indexes(), queuety.commit_durably();
+    INSERT INTO queuety.callers SELECT caller, clock_timestamp()
+    WHERE (SELECT seen_at > queuety.after(-0.5) FROM queuety.callers WHERE id = caller) IS NOT true
+    ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at;
+    IF former <> '{}' THEN
+        PERFORM queuety.forget_callers(former);
+    END IF;
+    me := (caller, '{}', NULL, ARRAY(SELECT queue FROM queuety.paused), 1000, 0, 0, queuety.seconds(clock_timestamp()));
+    SELECT a.clock, a.refusals, a.gates, a.grants INTO clock, refusals, gates, grants
+    FROM queuety.run_limits(me, reports, asks, requests, choices, costs, errands) a;
+    wake_in := CASE WHEN errands IS NOT NULL OR grants IS NOT NULL THEN queuety.next_wake(caller) END;
+    COMMIT;
+END $$;

@@ -1,0 +1,127 @@
+-- Policies: how a gate changes with the successes and failures that its holders report.
+
+-- Closes a gate for a pause that doubles until a success resets it. A burst of failures counts once, since those that
+-- arrive while the gate is closed change nothing.
+CREATE FUNCTION queuety.back_off(INOUT g queuety.gates, first float8, longest float8, clock float8)
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF g.closed_until > clock THEN RETURN; END IF;
+    g.pause := least(coalesce(2 * g.pause, first), longest);
+    g.closed_until := clock + g.pause;
+END $$;
+
+-- A throttle counts a streak of exceptions, which it forgets after `decay` seconds without one. Once the streak has
+-- reached its capacity it is on probation, and lets in only that many at a time until one succeeds.
+CREATE FUNCTION queuety.throttle(INOUT g queuety.gates, r queuety.report, clock float8) LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    threshold int := coalesce(g.override, g.capacity);
+BEGIN
+    IF g.frees_at <= clock THEN
+        g.used := 0;
+        g.frees_at := NULL;
+    END IF;
+    IF r.successes > 0 AND g.used < threshold THEN
+        g.probation := false;
+    END IF;
+    IF r.counted > 0 THEN
+        g.used := g.used + r.counted;
+        g.frees_at := clock + g.decay;
+        g.probation := g.probation OR g.used >= threshold;
+    END IF;
+END $$;
+
+-- The rate was last cut to `base` at `cut_at`, and `accepted` has been let through since. `climb` is for how long
+-- calls have succeeded since then, up to `climbed_at`.
+CREATE TYPE queuety.adaptation AS (base float8, cut_at float8, accepted float8, climb float8, climbed_at float8);
+
+-- An adaptive limit cuts its rate to just under what the API was seen to accept. It climbs back slowly past the rate
+-- that was refused, and then ever faster, as TCP's CUBIC does. Its unit of time is its window, from 1 to 10 seconds.
+CREATE FUNCTION queuety.adapt(INOUT g queuety.gates, r queuety.report, clock float8) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    m queuety.adaptation := jsonb_populate_record((g.rate, clock - g.span, 0, 0, clock)::queuety.adaptation, g.memory);
+    unit float8 := least(greatest(g.span, 1), 10);
+    seen float8;
+BEGIN
+    m.accepted := m.accepted + coalesce(r.successes, 0);
+    IF r.failures > 0 THEN
+        g := queuety.back_off(g, unit / 20, 30 * unit, clock);
+        IF g.memory ->> 'climb' IS NULL OR (clock - m.cut_at >= unit AND m.accepted > 0) THEN
+            seen := greatest(m.accepted * g.span / (clock - m.cut_at), (
+                SELECT sum(amount) FROM queuety.charges WHERE gate = g.id AND expires_at > clock) - r.failures);
+            g.rate := greatest(0.93 * least(g.rate, seen), g.rate / 16, least(1, g.span));
+            m := (g.rate, clock, 0, 0, clock);
+        END IF;
+    ELSIF g.memory ->> 'climb' IS NULL THEN
+        RETURN;
+    ELSE
+        m.climb := m.climb + least((clock - m.climbed_at) / unit, 5);
+        m.climbed_at := clock;
+        g.rate := least(m.base * (1 + 0.003 * m.climb + (m.climb / 30) ^ 3), coalesce(g.override, g.capacity));
+    END IF;
+    g.memory := CASE WHEN g.rate < coalesce(g.override, g.capacity) THEN to_jsonb(m) END;
+END $$;
+
+-- Recent calls and failures as of `at`, and the failures since the last success.
+CREATE TYPE queuety.breaker AS (calls float8, failures float8, at float8, streak int);
+
+-- A circuit breaker weighs recent calls the most: they fade over its window, and as later calls outnumber them, so
+-- that a long healthy spell does not hide an outage. Calls that are still running count as not having failed, since
+-- failures tend to return first. Once open, its ceiling is one probe, and each success raises that by one.
+CREATE FUNCTION queuety.trip(INOUT g queuety.gates, r queuety.report, running bigint, clock float8)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    m queuety.breaker := jsonb_populate_record((0, 0, clock, 0)::queuety.breaker, g.memory);
+    failures int := coalesce(r.failures, 0);
+    successes int := coalesce(r.successes, 0);
+    min_calls int := g.policy ->> 'min_calls';
+    fade float8 := least(exp(-least((clock - m.at) / g.span, 100)),
+                         greatest(100, 4 * min_calls, 4 * running) / greatest(m.calls, 1));
+BEGIN
+    IF g.closed_until > clock THEN RETURN; END IF;
+    m := (m.calls * fade + successes + failures, m.failures * fade + failures, clock,
+          CASE WHEN successes > 0 THEN 0 ELSE m.streak + failures END);
+    IF failures > 0 AND (g.ceiling = 1 OR (round(m.calls) >= min_calls
+                                           AND m.failures >= (g.policy ->> 'failure_rate')::float8 * (m.calls + running))) THEN
+        g := queuety.back_off(g, least(g.span / 4, 1), g.span / 2, clock);
+        g.ceiling := 1;
+        m := (0, 0, clock, m.streak);
+    ELSE
+        g.ceiling := CASE WHEN g.ceiling + successes < 1000 THEN g.ceiling + successes END;
+    END IF;
+    g.memory := to_jsonb(m);
+END $$;
+
+-- Applies what reports say besides their levels and charges. Most say nothing that a gate has to learn.
+CREATE FUNCTION queuety.learn(me queuety.process, reports queuety.report[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    r queuety.report;
+    gate queuety.gates;
+BEGIN
+    PERFORM queuety.hold(me, array_agg(json_populate_record(NULL::queuety.need, need)), NULL) FROM unnest(reports) given
+    WHERE CASE WHEN need IS NOT NULL THEN (SELECT address FROM queuety.find_gate(given.id)) IS NULL END HAVING count(*) > 0;
+    FOR r IN
+        SELECT given.* FROM unnest(reports) given, queuety.find_gate(given.id)
+        WHERE num_nonnulls(close_for, back_off, failures, successes, counted) > 0
+          AND (num_nonnulls(close_for, back_off, failures) > 0 OR (counted > 0 AND (g).decay IS NOT NULL)
+               OR (successes > 0 AND ((g).probation OR (g).policy IS NOT NULL OR (g).pause IS NOT NULL)))
+    LOOP
+        SELECT (g).* INTO gate FROM queuety.find_gate(r.id);
+        IF r.successes > 0 AND (gate.closed_until > me.clock) IS NOT true THEN
+            gate.pause := NULL;
+        END IF;
+        gate := CASE WHEN gate.decay IS NOT NULL THEN queuety.throttle(gate, r, me.clock)
+                     WHEN r.successes IS NULL AND r.failures IS NULL THEN gate
+                     WHEN gate.policy ->> 'name' = 'adaptive' THEN queuety.adapt(gate, r, me.clock)
+                     WHEN gate.policy ->> 'name' = 'breaker' THEN queuety.trip(
+                         gate, r, gate.held - coalesce((gate.holders -> me.id::text ->> 0)::bigint, 0) + r.held, me.clock)
+                     ELSE gate END;
+        IF r.back_off IS NOT NULL THEN
+            gate := queuety.back_off(gate, r.back_off, r.longest_pause, me.clock);
+        END IF;
+        UPDATE queuety.gates
+        SET version = greatest(version, floor(me.clock)), used = gate.used, frees_at = gate.frees_at,
+            probation = gate.probation, pause = gate.pause, ceiling = gate.ceiling, rate = gate.rate, memory = gate.memory,
+            closed_until = greatest(gate.closed_until, me.clock + r.close_for)
+        WHERE id = gate.id AND version = gate.version;
+    END LOOP;
+END $$;

@@ -1,0 +1,121 @@
+"""What a process sends to the limits' SQL, and what it reads back. Fields have the names that the SQL gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from ..core.checks import printable
+from ..core.gates import Gate, GateState
+
+
+class Definition(msgspec.Struct, omit_defaults=True, gc=False):
+    """A gate, as it is stored. A line also keeps the `reason` to show for it."""
+
+    id: int
+    kind: str
+    key: str
+    capacity: int | None = None
+    span: float | None = None
+    decay: float | None = None
+    expires: float | None = None
+    policy: dict[str, Any] | None = None
+    reason: str | None = None
+    # The rest is for an ask: the position of the first ask at this gate, and the first request's priority and cost.
+    number: int | None = None
+    priority: int | None = None
+    cost: int | None = None
+
+    @classmethod
+    def of(cls, gate: Gate) -> Definition:
+        kind, key = printable(gate.kind, 100), printable(gate.key, 300)
+        return cls(gate.id, kind, key, gate.limit, gate.window, gate.decay, gate.expires, gate.policy)
+
+
+class Report(msgspec.Struct, omit_defaults=True, gc=False):
+    """What has happened at one gate since the last statement. `held` is a level, so it can be sent again."""
+
+    id: int
+    held: int | None = None
+    counted: int = 0
+    counted_at: float | None = None
+    successes: int = 0
+    failures: int = 0
+    close_for: float | None = None
+    back_off: float | None = None
+    longest_pause: float | None = None
+    need: Definition | None = None  # This is given if there is something to store, in case the gate has no row.
+    charged_at: float | None = None  # The answer sets this to the server's time, by which a charge is settled.
+
+
+class Parking(msgspec.Struct, omit_defaults=True):
+    """A line, and the first job that joins it. A caller's line has no job, queue or name."""
+
+    id: int
+    gate: int
+    priority: int
+    tenant: str
+    gates: list[int]
+    capacities: list[int | None]
+    needs: list[Definition]
+    queue: str | None = None
+    name: str | None = None
+    first_job: int | None = None
+    costs: list[int] | None = None
+
+
+class Settlement(msgspec.Struct, gc=False):
+    gate: int
+    charged_at: float
+    change: int
+
+
+class Errands(msgspec.Struct, omit_defaults=True):
+    """The rarer parts of a request. limits.sql describes them."""
+
+    parkings: list[Parking] = []
+    settlements: list[Settlement] = []
+    withdrawn: list[int] = []
+    shortened: list[int] = []
+    outdated: list[int] = []
+    rechecks: list[int] = []
+    looks: list[int] = []
+    sweep: bool = False
+    collect: bool = False
+
+
+class LimitsArguments(msgspec.Struct):
+    """The arguments of run_limits(). The three arrays have an entry for each gate that each request needs."""
+
+    reports: str | None = None
+    asks: str | None = None
+    requests: list[int] | None = None
+    choices: list[int] | None = None
+    costs: list[int] | None = None
+    errands: str | None = None
+
+
+NO_ARGUMENTS = LimitsArguments()
+
+
+class Grant(msgspec.Struct):
+    """Room for some jobs of a line, or with a job of None for its caller. They may not start before `not_before`."""
+
+    line: int
+    needs: list[Definition]
+    jobs: list[int | None]
+    costs: list[list[int] | None]
+    not_before: float | None
+
+
+read_grants = msgspec.json.Decoder(list[Grant]).decode
+read_states = msgspec.json.Decoder(dict[int, GateState]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+def to_json(value: Sequence[object] | Errands) -> str | None:
+    """The JSON of a value, or None if it is empty."""
+    data = _encode(value)
+    return data.decode() if len(data) > 2 else None

@@ -1,0 +1,176 @@
+"""Keeps outcomes and progress until the database has them, and keeps one bad outcome from holding up the rest."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from time import monotonic
+from typing import TypeVar
+
+from ..core.errors import DatabaseError
+from ..core.logs import get_logger
+from ..core.service import Alarm
+from ..limits.lines import Line
+from ..limits.wire import Parking, to_json
+from .outcome import COMPLETED, FINAL, Outcome
+from .run import Run
+from .wire import WorkArguments
+
+log = get_logger("queuety_async.jobs")
+
+T = TypeVar("T")
+
+MAX_BATCH = 2000
+MAX_BATCH_BYTES = 8_000_000
+LONGEST_PAUSE = 5.0
+PROGRESS_EVERY = 0.1
+# These classes of SQLSTATE say that PostgreSQL will never take the data, as opposed to not now.
+_REFUSED_DATA = ("22", "23", "54", "P0")
+
+
+@dataclass(slots=True)
+class Entry:
+    """An outcome that is to be written. `error` is its error as that is stored."""
+
+    run: Run
+    outcome: Outcome
+    error: str | None = None
+    line: Line | None = None
+    failures: int = 0
+    retry_at: float = 0
+
+
+class Completer:
+    """After a statement fails, batches are halved until the outcome at fault is alone. That one is then set aside,
+    and tried by itself from time to time."""
+
+    def __init__(self, send_soon: Callable[[], None]) -> None:
+        self._send_soon = send_soon
+        self._alarm = Alarm(send_soon)
+        self._entries: deque[Entry] = deque()
+        self._set_aside: list[Entry] = []
+        self._progress: dict[Run, object] = {}
+        self._batch_size = MAX_BATCH
+        self.unrecorded: set[Run] = set()
+        """Every run from its claim until its outcome is committed."""
+
+    @property
+    def backlog(self) -> int:
+        """How many outcomes are waiting to be written. Each keeps a slot from being filled."""
+        return len(self._entries) + max(len(self._set_aside) - 10, 0)
+
+    def add(self, entry: Entry) -> None:
+        if not self._entries:
+            self._send_soon()
+        self._entries.append(entry)
+
+    def note_progress(self, run: Run, report: object) -> None:
+        self._progress[run] = report
+        self._alarm.set(PROGRESS_EVERY)
+
+    def take_batch(self, arguments: WorkArguments) -> list[Entry]:
+        """Fill in the outcomes and the progress to write next. `succeeded` or `failed` must follow."""
+        if self._progress:
+            reports = [{"id": run.id, "claim": run.claim, "progress": it} for run, it in self._progress.items()]
+            arguments.progress, self._progress = to_json(reports), {}
+        batch = self._take_set_aside() or self._take_entries()
+        if finished := [entry for entry in batch if entry.outcome.kind in FINAL]:
+            _describe_finished(finished, arguments)
+        if len(finished) < len(batch):
+            _describe_requeued([entry for entry in batch if entry.outcome.kind not in FINAL], arguments)
+        return batch
+
+    def succeeded(self, batch: list[Entry], refused: Collection[int] | None) -> None:
+        self._batch_size = min(self._batch_size + (self._batch_size + 1) // 2, MAX_BATCH)
+        self.unrecorded.difference_update([entry.run for entry in batch])
+        for entry in batch if refused else ():
+            if entry.run.id in (refused or ()) and not entry.run.completing:
+                log.warning("the outcome of %s was not recorded: the job has moved on without this run", entry.run)
+
+    def failed(self, batch: list[Entry], error: Exception) -> None:
+        was_sent = not isinstance(error, DatabaseError) or error.sqlstate is not None or error.may_have_committed
+        if was_sent and len(batch) == 1:
+            self._put_aside(batch[0], error)
+            return
+        self._entries.extendleft(reversed(batch))
+        if was_sent and batch:
+            self._batch_size = len(batch) // 2
+
+    def stop(self) -> None:
+        self._alarm.clear()
+
+    def _take_entries(self) -> list[Entry]:
+        entries, size = self._entries, 0
+        batch: list[Entry] = []
+        while entries and len(batch) < self._batch_size and size < MAX_BATCH_BYTES:
+            batch.append(entry := entries.popleft())
+            if entry.outcome is not COMPLETED:
+                size += len(entry.outcome.result or "") + len(entry.error or "")
+        if entries:
+            self._send_soon()
+        return batch
+
+    def _take_set_aside(self) -> list[Entry]:
+        if not self._set_aside:
+            return []
+        entry = min(self._set_aside, key=lambda entry: entry.retry_at)
+        self._alarm.set(entry.retry_at - monotonic())
+        if entry.retry_at > monotonic():
+            return []
+        self._set_aside.remove(entry)
+        self._send_soon()
+        return [entry]
+
+    def _put_aside(self, entry: Entry, error: Exception) -> None:
+        entry.failures += 1
+        entry.retry_at = monotonic() + min(0.02 * 4 ** min(entry.failures - 1, 10), LONGEST_PAUSE)
+        self._set_aside.append(entry)
+        if entry.failures == 2 and (getattr(error, "sqlstate", None) or "").startswith(_REFUSED_DATA):
+            entry.outcome, entry.error = entry.outcome.without_data(str(error)), None
+            log.error("the outcome of %s was refused, and is written without its details: %s", entry.run, error)
+        elif entry.failures == 5:
+            log.error("the outcome of %s cannot be written, and will be tried until it can: %s", entry.run, error)
+
+
+def parkings_of(batch: list[Entry]) -> list[Parking]:
+    """The lines that these jobs join, each with the first of them."""
+    firsts: dict[int, tuple[Run, Line]] = {}
+    for entry in batch:
+        if (line := entry.line) is not None and (line.id not in firsts or entry.run.id < firsts[line.id][0].id):
+            firsts[line.id] = entry.run, line
+    parkings = []
+    for run, line in firsts.values():
+        parkings.append(parking := line.parking(run.priority, run.tenant))
+        parking.queue, parking.name, parking.first_job = run.queue, run.name, run.id
+    return parkings
+
+
+def _describe_finished(entries: list[Entry], arguments: WorkArguments) -> None:
+    arguments.finished_ids = [entry.run.id for entry in entries]
+    arguments.finished_claims = [entry.run.claim for entry in entries]
+    outcomes = [entry.outcome for entry in entries]
+    if any(outcome is not COMPLETED for outcome in outcomes):
+        arguments.statuses = [outcome.kind for outcome in outcomes]
+        arguments.results = _sparse([outcome.result for outcome in outcomes])
+        arguments.finished_reasons = _sparse([outcome.reason for outcome in outcomes])
+        arguments.finished_errors = _sparse([entry.error for entry in entries])
+
+
+def _describe_requeued(entries: list[Entry], arguments: WorkArguments) -> None:
+    arguments.requeued_ids = [entry.run.id for entry in entries]
+    arguments.requeued_claims = [entry.run.claim for entry in entries]
+    # A wait that begins after the handler has, as for a 429, counts as a deferral.
+    arguments.kinds = ["deferred" if entry.line and entry.run.started else entry.outcome.kind for entry in entries]
+    arguments.delays = _sparse([entry.outcome.delay for entry in entries])
+    arguments.requeued_reasons = _sparse([entry.outcome.reason for entry in entries])
+    arguments.requeued_errors = _sparse([entry.error for entry in entries])
+    lines = [entry.line for entry in entries]
+    arguments.lines = _sparse([line.id if line else None for line in lines])
+    arguments.stacks = _sparse([line.stack if line else None for line in lines])
+    costs = [line.costs if line else None for line in lines]
+    arguments.line_costs = _sparse([f"{{{','.join(map(str, each))}}}" if each else None for each in costs])
+
+
+def _sparse(column: list[T | None]) -> list[T | None] | None:
+    return column if column.count(None) < len(column) else None

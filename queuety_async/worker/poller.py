@@ -1,0 +1,50 @@
+"""Looks for work that no notification has told of: as a worker starts, and each second in case one was lost."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from ..core.job import registry
+from ..core.service import Service
+from ..postgres.connection import Connection
+from .exchange import Exchange
+from .session import Session
+from .wire import read_heads, read_offer
+
+POLL_EVERY = 1.0
+
+
+class Poller:
+    """Each poll reads one page of lanes, and goes on from there the next time."""
+
+    def __init__(self, connection: Connection, session: Session, queues: list[str] | None, exchange: Exchange) -> None:
+        self._connection = connection
+        self._session = session
+        self._queues = queues
+        self._exchange = exchange
+        self._last_lane: str | None = None
+        self._restart = self._is_reading_all = False
+        self.service = Service("looking for jobs", self._poll)
+
+    def read_all(self) -> None:
+        """Read every lane now."""
+        self._restart = True
+        self.service.wake()
+
+    async def _poll(self) -> float:
+        if self._restart:
+            self._last_lane, self._restart, self._is_reading_all = None, False, True
+        began, claimer = monotonic(), self._exchange.claimer
+        (found,) = await self._connection.fetch("poll", self._session.id, list(registry), self._queues, self._last_lane)
+        self._last_lane = found["last_lane"]
+        self._is_reading_all = self._is_reading_all and self._last_lane is not None
+        claimer.has_polled = claimer.has_polled or not (self._is_reading_all or self._restart)
+        claimer.has_suspects = found["has_suspects"]
+        claimer.note_heads(read_heads(found["heads"] or "[]"), found["heads_at"])
+        if found["offer"]:
+            claimer.note_offer(*read_offer(found["offer"]))
+        self._exchange.sweep_in(found["wake_in"])
+        if self._is_reading_all or found["has_more"]:
+            return 0
+        # Behind an old snapshot the start of each lane is all dead rows, and polling must not take over.
+        return min(max(POLL_EVERY, 20 * (monotonic() - began)), 30)

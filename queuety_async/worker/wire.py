@@ -1,0 +1,105 @@
+"""What a worker sends to work() and poll(), and what it reads back. Only this module knows their forms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+from asyncpg import Record
+
+from ..limits.wire import LimitsArguments
+
+
+class WorkArguments(LimitsArguments, kw_only=True):
+    """The arguments of work(), which are passed by name. An array that would be all nulls is left out."""
+
+    worker: int | None = None
+    generation: int = 0
+    classes: list[str] | None = None
+    served: list[str] | None = None
+    progress: str | None = None
+    lead: float = 0
+    # The jobs that have ended.
+    finished_ids: list[int] | None = None
+    finished_claims: list[int] | None = None
+    statuses: list[str] | None = None
+    results: list[str | None] | None = None
+    finished_reasons: list[str | None] | None = None
+    finished_errors: list[str | None] | None = None
+    # The jobs that go back.
+    requeued_ids: list[int] | None = None
+    requeued_claims: list[int] | None = None
+    kinds: list[str] | None = None
+    delays: list[float | None] | None = None
+    requeued_reasons: list[str | None] | None = None
+    requeued_errors: list[str | None] | None = None
+    lines: list[int | None] | None = None
+    stacks: list[int | None] | None = None
+    line_costs: list[str | None] | None = None
+    # The claim.
+    lanes: str | None = None
+    wanted: int = 0
+    wanted_from_lines: int = 0
+    may_run_suspect: bool = False
+    look_for_suspect: bool = False
+
+
+class Head(NamedTuple):
+    """The first job of a lane that may be unclaimed. `run_at` is in microseconds, by the server's clock."""
+
+    queue: str
+    priority: int
+    tenant: str
+    run_at: int
+    id: int
+
+
+class LaneClaim(msgspec.Struct, gc=False):
+    """A lane, the cursor from which to claim in it, and the most jobs to take."""
+
+    queue: str
+    priority: int
+    tenant: str
+    run_at: int
+    id: int
+    quota: int
+
+
+class Details(msgspec.Struct, frozen=True, gc=False):
+    """What few jobs have. The two times are seconds from the claim."""
+
+    losses: int = 0
+    is_suspect: bool = False
+    deferrals: int = 0
+    deferred: bool = False
+    trace: str | None = None
+    context: str | None = None
+    line: int | None = None
+    stack: int | None = None
+    cancel_reason: str | None = None
+    expires_in: float | None = None
+    retry_in: float | None = None
+
+
+NO_DETAILS = Details()
+
+Claimed = tuple[int, int, str, str, int, str, str, int, int, float, bool, str | None]
+"""A job's id, claim, name, queue, priority, tenant, payload, attempt, max_attempts, wait, order flag and details."""
+
+read_heads = msgspec.json.Decoder(list[Head]).decode
+read_details = msgspec.json.Decoder(Details).decode
+read_offers = msgspec.json.Decoder(list[tuple[str, int, str]]).decode
+read_offer = msgspec.json.Decoder(tuple[str, int]).decode
+
+
+def claimed_jobs(answer: Record) -> Iterator[Claimed]:
+    columns = answer["runs"]
+    return zip(*columns, strict=True) if columns and columns["ids"] else iter(())
+
+
+def served_lanes(answer: Record) -> set[tuple[str, int, str]]:
+    columns = answer["runs"]
+    if not (columns and columns["ids"]):
+        return set()
+    return set(zip(columns["queues"], columns["priorities"], columns["tenants"], strict=True))
