@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("name")
 @click.argument("fields", required=False, metavar="[JSON]")
-@click.option("--app", "module", metavar="MODULE[:ATTR]", help="Defines the job. [default: $QUEUETY_APP, then jobs]")
 @click.option("--queue", "-q", help="In place of the class's queue.")
 @click.option("--priority", type=int, help="In place of the class's priority. Higher goes first.")
 @click.option("--max-attempts", type=int, help="In place of the class's number of attempts.")
@@ -35,9 +34,7 @@ if TYPE_CHECKING:
 @click.option("--unique", is_flag=True, help="Store no job whose twin is still unfinished.")
 @json_option
 @database_options
-def dispatch(
-    name: str, fields: str | None, module: str | None, as_json: bool, dsn: str | None, schema: str | None, **given: Any
-) -> None:
+def dispatch(name: str, fields: str | None, as_json: bool, dsn: str | None, schema: str | None, **given: Any) -> None:
     """Store a job, or one for each line of standard input.
 
     NAME is the job's name, or just its class's. JSON is an object of its fields. Without it, or with "-",
@@ -48,7 +45,7 @@ def dispatch(
         Options(options)
     except ValueError as error:
         raise click.ClickException(str(error)) from None
-    app = load_app(module, dsn, schema)
+    app = load_app(None, dsn, schema)
     kind = _class_named(name)
     if fields == "-" or (fields is None and not sys.stdin.isatty()):
         lines = sys.stdin.buffer.read().removeprefix(b"\xef\xbb\xbf").splitlines()

@@ -1,0 +1,65 @@
+"""Finds the user's app."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from types import ModuleType
+
+import click
+
+from ..app import Queuety
+from ..core.checks import printable
+
+DEFAULT_MODULE = "jobs"
+
+
+def find_app(target: str | None, *, required: bool) -> Queuety:
+    """The app in `MODULE[:ATTR]`, which defaults to `QUEUETY_APP` and then to `jobs`.
+
+    A module that only defines jobs gets a default app. So does a folder with no `jobs`, unless one is `required`.
+    """
+    target = target or os.environ.get("QUEUETY_APP")
+    name, _, attribute = (target or DEFAULT_MODULE).partition(":")
+    if attribute.startswith("//"):
+        raise click.ClickException("expected the module that defines your jobs, not a URL: pass that as --dsn")
+    name = name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    sys.path.insert(0, os.getcwd())
+    before = set(sys.modules)
+    module = _import(name)
+    if module is None:
+        if target or required:
+            cure = "name the one that defines your jobs, or set QUEUETY_APP"
+            raise click.ClickException(printable(f"there is no module {name!r} in {os.getcwd()}: {cure}"))
+        return Queuety()
+    if attribute:
+        app = getattr(module, attribute, None)
+        if not isinstance(app, Queuety):
+            raise click.ClickException(printable(f"{name}:{attribute} is not a Queuety app"))
+        return app
+    # An app that the module only reaches through its imports still has middleware that must apply.
+    apps = _apps_in([module]) or _apps_in(sys.modules[new] for new in sys.modules.keys() - before)
+    if len(apps) > 1:
+        raise click.ClickException(f"{name} has several Queuety apps: name one, as in {name}:app")
+    return apps.pop() if apps else Queuety()
+
+
+def _apps_in(modules: Iterable[ModuleType]) -> set[Queuety]:
+    values = [value for module in modules for value in getattr(module, "__dict__", {}).values()]
+    return {value for value in values if issubclass(type(value), Queuety)}
+
+
+def _import(name: str) -> ModuleType | None:
+    """Returns None if there is no such module. An error in the module itself ends the command, with its traceback."""
+    if not name or name.startswith("."):
+        return None
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            return None
+        traceback.print_exception(error)
+        raise SystemExit(1) from None
