@@ -76,6 +76,10 @@ class Dispatcher:
 
     async def send(self, rows: Sequence[Row], patience: str | None = None) -> list[Stored]:
         """Commit rows on a connection of the app's. A unique key that is in use is waited for up to `patience`."""
+        if len(rows) == 1 and rows[0].is_plain:
+            text, arguments = self._db.sql["enqueue_one"], rows[0].arguments
+            ((id,),) = await self.commit(lambda connection: connection.fetch(text, *arguments))
+            return [(id, True)]
         if len(rows) == 1 or len(chunks := list(_chunks(rows))) == 1:
             return await self.commit(lambda connection: self._insert(connection, rows, False, patience))
 

@@ -42,6 +42,15 @@ class Row(NamedTuple):
     settings: Settings
     payload: str
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it can be stored by enqueue_one(), whose arguments are its `arguments`."""
+        return self.settings.unique_key is None and self.settings.order_key is None
+
+    @property
+    def arguments(self) -> tuple[str, str]:
+        return _encode(self.settings).decode(), self.payload
+
 
 class Columns(NamedTuple):
     """The first arguments of enqueue(). Consecutive rows that have the same settings send them once."""

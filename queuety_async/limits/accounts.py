@@ -40,7 +40,8 @@ class Accounts:
         if count:
             report.counted += count
             report.counted_at = monotonic()
-            report.need = report.need or Definition.of(slot.gate)
+            if slot.gate.window is None or not slot.cost:
+                report.need = report.need or Definition.of(slot.gate)
             slot.cost, slot.charge = count, report
         if success:
             report.successes += 1

@@ -75,6 +75,11 @@ class Limiter:
     def has_news(self) -> bool:
         return bool(self._requests or self._errands or self.accounts.has_news)
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a gate has just refused someone."""
+        return monotonic() < self._crowded_until
+
     def request(self, needs: Sequence[Need], priority: int) -> asyncio.Future[list[Slot] | Refusal]:
         """Ask for a slot at each of these distinct gates, or for none."""
         future = self._new_future()
@@ -85,7 +90,7 @@ class Limiter:
 
     def crowded_gate(self, needs: Sequence[Need]) -> Gate | None:
         """A gate that has just refused others. Parking there unasked is safe, since parking serves the gate."""
-        if self._crowded and monotonic() < self._crowded_until:
+        if self._crowded and self.is_crowded:
             for gate, _ in needs:
                 if gate.id in self._crowded:
                     return gate

@@ -46,7 +46,7 @@ class Report(msgspec.Struct, omit_defaults=True, gc=False):
     close_for: float | None = None
     back_off: float | None = None
     longest_pause: float | None = None
-    need: Definition | None = None  # This is given if there is something to store, in case the gate has no row.
+    need: Definition | None = None  # This is given if the gate may have to learn something, or may have no row.
     charged_at: float | None = None  # The answer sets this to the server's time, by which a charge is settled.
 
 

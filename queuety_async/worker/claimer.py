@@ -68,7 +68,8 @@ class Claimer:
             return wanted
         if offers and all(queue in due and due[queue] > priority for queue, priority in offers.items()):
             return 0
-        return (wanted + self._lines_get_odd_slot) // 2
+        # While the lanes' jobs are being parked, an even share would refill the lines as fast as it empties them.
+        return wanted if self._limiter.is_crowded else (wanted + self._lines_get_odd_slot) // 2
 
     def succeeded(self, arguments: WorkArguments, answer: Record, claimed: int, from_lines: int) -> None:
         self._limit = min(self._limit * 2, MAX_CLAIM)

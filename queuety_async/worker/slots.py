@@ -69,7 +69,11 @@ class Slots:
         self.ready.extend([run for run in runs if not run.prepaid] if prepaid else runs)
         if self.is_closed:
             self.give_back_ready("its worker shut down")
-        self._start_ready()
+        if len(self.ready) > MIN_BURST:
+            # The next statement is sent first, so that the database works while their tasks are made.
+            asyncio.get_running_loop().call_soon(self._start_ready)
+        else:
+            self._start_ready()
         if self.ready:
             self._alarm.set(GIVE_BACK_AFTER)
         return runs

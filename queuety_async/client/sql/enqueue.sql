@@ -73,31 +73,39 @@ BEGIN
     RETURNING j.id INTO job;
 END $$;
 
+-- Stores one job, and returns its id, or null if its key and generation are taken.
+CREATE FUNCTION queuety.insert_job(s queuety.settings, new_payload text, key uuid, of_generation int, OUT job bigint)
+LANGUAGE plpgsql AS $$
+DECLARE
+    first_place text := queuety.first_place(s.order_key);
+BEGIN
+    INSERT INTO queuety.live (
+        name, queue, priority, max_attempts, tenant, order_key, block_on_burial, retry_for, trace, context,
+        run_at, expires_at, place, status, payload, unique_key, debounce_until, generation)
+    VALUES (s.name, s.queue, s.priority, s.max_attempts, coalesce(s.tenant, ''), s.order_key, s.block_on_burial,
+            s.retry_for, s.trace, s.context, queuety.start_time(s), queuety.expiry_time(s), first_place,
+            queuety.status_in(first_place), new_payload, key, queuety.after(s.max_wait), of_generation)
+    ON CONFLICT (unique_key, generation) WHERE unique_key IS NOT NULL DO NOTHING RETURNING id INTO job;
+END $$;
+
 -- Stores a job unless it has an unfinished twin. A debounced job may follow a twin that is running.
 CREATE FUNCTION queuety.insert_unique_job(s queuety.settings, new_payload text, OUT job bigint, OUT created boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
-    key uuid := CASE WHEN s.max_wait IS NULL THEN s.unique_key ELSE queuety.debounce_key(s.unique_key) END;
+    debounce_key uuid := queuety.debounce_key(s.unique_key);
 BEGIN
-    created := false;
     WHILE job IS NULL LOOP
         IF s.max_wait IS NULL THEN
-            SELECT max(id + 0) INTO job FROM queuety.live WHERE unique_key IN (key, queuety.debounce_key(key));
+            SELECT max(id + 0) INTO job FROM queuety.live WHERE unique_key IN (s.unique_key, debounce_key);
+            created := job IS NULL;
+            job := coalesce(job, queuety.insert_job(s, new_payload, s.unique_key, 0));
         ELSE
             job := queuety.debounce(s, new_payload);
+            created := job IS NULL;
+            job := coalesce(job, queuety.insert_job(s, new_payload, debounce_key, (
+                SELECT coalesce(max(generation + 1), 0) FROM queuety.live
+                WHERE unique_key = debounce_key AND status = 'processing')));
         END IF;
-        EXIT WHEN job IS NOT NULL;
-        INSERT INTO queuety.live (
-            name, queue, priority, max_attempts, tenant, order_key, block_on_burial, retry_for, trace, context,
-            run_at, expires_at, place, status, payload, unique_key, debounce_until, generation)
-        VALUES (s.name, s.queue, s.priority, s.max_attempts, coalesce(s.tenant, ''), s.order_key, s.block_on_burial,
-                s.retry_for, s.trace, s.context, queuety.start_time(s), queuety.expiry_time(s),
-                queuety.first_place(s.order_key), queuety.status_in(queuety.first_place(s.order_key)), new_payload,
-                key, queuety.after(s.max_wait),
-                (SELECT coalesce(max(generation + 1), 0) FROM queuety.live
-                 WHERE unique_key = key AND status = 'processing' AND s.max_wait IS NOT NULL))
-        ON CONFLICT (unique_key, generation) WHERE unique_key IS NOT NULL DO NOTHING RETURNING id INTO job;
-        created := FOUND;
     END LOOP;
 END $$;
 
@@ -136,4 +144,16 @@ BEGIN
         ids := queuety.insert_jobs(settings::json, ends, payloads);
     END IF;
     xact := CASE WHEN in_outbox THEN pg_current_xact_id_if_assigned()::text END;
+END $$;
+
+-- Stores a lone job that has no unique key and no order key, on a connection of ours. Someone is waiting for it, and
+-- setting up the plans of enqueue() would be most of its cost.
+CREATE FUNCTION queuety.enqueue_one(settings json, payload text, OUT job bigint) LANGUAGE plpgsql AS $$
+DECLARE
+    s queuety.settings := json_populate_record(NULL::queuety.settings, settings);
+    sent text;
+BEGIN
+    job := queuety.insert_job(s, payload, NULL, 0);
+    sent := queuety.notify(
+        'workers', 'due', '[' || queuety.head(s.queue, s.priority, coalesce(s.tenant, ''), queuety.start_time(s), job) || ']');
 END $$;

@@ -44,6 +44,7 @@ CREATE TYPE queuety.ask AS (
 );
 
 -- A newcomer gets no room ahead of a line of its priority, unless that is shelved and this process cannot run it.
+-- A throttle that has no row has counted nothing, and admits everyone.
 CREATE FUNCTION queuety.rooms_for_newcomers(me queuety.process, asks queuety.ask[]) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -52,6 +53,7 @@ BEGIN
                     WHEN (g).has_shelved AND (
                         SELECT true FROM queuety.lines l WHERE l.gate = a.id AND l.state = 'shelved'
                           AND l.priority >= a.priority AND queuety.can_run(me, l) LIMIT 1) THEN -1
+                    WHEN address IS NULL AND a.decay IS NOT NULL THEN 1000000000000
                     ELSE queuety.room(g, a.capacity, a.cost, me.clock) END
         FROM unnest(asks) a LEFT JOIN LATERAL queuety.find_gate(a.id) ON true);
 END $$;
@@ -70,7 +72,8 @@ DECLARE
     paced queuety.need[];
     rooms bigint[];
 BEGIN
-    SELECT array_agg(number), array_agg(queuety.need_of(asks[number])) FILTER (WHERE policy IS NOT NULL AND a.number = a.ordinality)
+    SELECT array_agg(number), array_agg(queuety.need_of(asks[number]))
+           FILTER (WHERE policy IS NOT NULL AND a.number = a.ordinality)
     INTO numbers, paced FROM unnest(asks) WITH ORDINALITY a;
     -- A gate with a policy needs its row before it can tell its room.
     IF paced IS NOT NULL THEN

@@ -101,7 +101,7 @@ BEGIN
     WHERE CASE WHEN need IS NOT NULL THEN (SELECT address FROM queuety.find_gate(given.id)) IS NULL END HAVING count(*) > 0;
     FOR r IN
         SELECT given.* FROM unnest(reports) given, queuety.find_gate(given.id)
-        WHERE num_nonnulls(close_for, back_off, failures, successes, counted) > 0
+        WHERE num_nonnulls(close_for, back_off, failures, successes, need) > 0
           AND (num_nonnulls(close_for, back_off, failures) > 0 OR (counted > 0 AND (g).decay IS NOT NULL)
                OR (successes > 0 AND ((g).probation OR (g).policy IS NOT NULL OR (g).pause IS NOT NULL)))
     LOOP
