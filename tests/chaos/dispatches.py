@@ -1,8 +1,9 @@
 """The calls that store jobs. Each stores all of its jobs or none."""
 
+import asyncio
 from dataclasses import dataclass, field
 
-from queuety_async import Batch, Chain
+from queuety_async import Batch, Chain, DatabaseError, DispatchError
 
 from .jobs import Work
 
@@ -16,6 +17,8 @@ class Dispatch:
     fate: str = "unknown"
     callbacks: dict[str, Work] = field(default_factory=dict)
     flow_id: int | None = None
+    began: float = 0
+    ended: float = 0
 
     @property
     def may_cancel(self):
@@ -26,6 +29,28 @@ class Dispatch:
             await app.dispatch(self.jobs[0], **self.options)
         else:
             await app.dispatch_many(self.jobs, **self.options)
+
+
+@dataclass
+class TransactionDispatch(Dispatch):
+    """It is made in a caller's transaction, which stays open for a moment and may then be rolled back."""
+
+    open_for: float = 0
+    commits: bool = True
+
+    async def send(self, app):
+        async def transaction(connection):
+            await connection.execute("BEGIN")
+            await app.dispatch_many(self.jobs, **self.options, connection=connection)
+            await asyncio.sleep(self.open_for)
+            await connection.execute("COMMIT" if self.commits else "ROLLBACK")
+
+        try:
+            await app.db.run(transaction)
+        except DatabaseError as error:
+            raise DispatchError(str(error), may_have_committed=error.may_have_committed) from error
+        if not self.commits:
+            raise DispatchError("it was rolled back")
 
 
 class ChainDispatch(Dispatch):

@@ -35,7 +35,8 @@ async def fleet(app, server, folder):
     async with AsyncExitStack() as stack:
         seats = []
         for role in "first", "second", "third":
-            await sql(app, f"CREATE ROLE {role} LOGIN SUPERUSER")
+            # It is no superuser, since no connection limit applies to those.
+            await sql(app, f"CREATE ROLE {role} LOGIN IN ROLE postgres, pg_signal_backend")
             proxies = [await stack.enter_async_context(Proxy(server)) for _ in range(2)]
             seats.append(Seat(role, workers, folder, *proxies))
         try:

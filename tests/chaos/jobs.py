@@ -1,6 +1,7 @@
 """The module that the workers load. A job's payload says which middleware it has and how it behaves."""
 
 import asyncio
+import signal
 import time
 from dataclasses import dataclass
 
@@ -19,6 +20,22 @@ from .record import note
 
 app = Queuety()
 app.observers.append(lambda run, outcome, _: run.job and note("outcome", run, outcome.kind))
+
+BUSY_FOR = 4
+
+
+@app.worker_lifespan
+async def busy_on_request(_app):
+    """After SIGUSR1, each turn of the event loop takes 0.6 s for a while, as when many jobs compute."""
+    loop = asyncio.get_running_loop()
+
+    def compute(until):
+        if time.monotonic() < until:
+            time.sleep(0.6)
+            loop.call_soon(compute, until)
+
+    loop.add_signal_handler(signal.SIGUSR1, lambda: compute(time.monotonic() + BUSY_FOR))
+    yield
 
 
 class Passing(Exception):

@@ -11,6 +11,8 @@ from .record import Fault, Run
 # After a fault ends, how long a worker may take to notice what it has lost and to cancel those jobs.
 NOTICE = 2.0
 LOCKS = ("unique", "overlap", "concurrency")
+# These faults excuse nothing, since a worker stays in touch and in control throughout.
+HARMLESS = ("terminate", "refuse")
 FINAL = ("completed", "skipped", "buried", "cancelled")
 
 
@@ -42,7 +44,7 @@ class Evidence:
         return runs
 
     def faults_of(self, run):
-        return [fault for fault in self.faults if fault.pid in (None, run.pid) and fault.kind != "terminate"]
+        return [fault for fault in self.faults if fault.pid in (None, run.pid) and fault.kind not in HARMLESS]
 
     def end_of(self, run):
         kills = [fault.begin for fault in self.faults_of(run) if fault.kind == "kill"]
@@ -114,14 +116,18 @@ def rates_kept(evidence):
 
 def locks_exclusive(evidence):
     for (kind, key, limit, _), runs in evidence.guarded(*LOCKS).items():
-        if len(runs) <= limit:
-            continue
-        spans = [(begin, end, run) for run in runs for begin, end in _held(evidence, run) if begin < end]
-        holders = []
-        for begin, end, run in sorted(spans, key=lambda span: span[0]):
-            holders = [(until, other) for until, other in holders if until > begin] + [(end, run)]
-            if len(holders) > limit:
-                yield f"{kind} {key!r} allows {limit}, and had {[other for _, other in holders]}"
+        for holders in overlaps(evidence, runs, limit) if len(runs) > limit else ():
+            yield f"{kind} {key!r} allows {limit}, and had {holders}"
+
+
+def overlaps(evidence, runs, limit):
+    """Each time that more than `limit` of these runs were under way with no excuse, yield them."""
+    spans = [(begin, end, run) for run in runs for begin, end in _held(evidence, run) if begin < end]
+    holders = []
+    for begin, end, run in sorted(spans, key=lambda span: span[0]):
+        holders = [(until, other) for until, other in holders if until > begin] + [(end, run)]
+        if len(holders) > limit:
+            yield [other for _, other in holders]
 
 
 def _held(evidence, run):

@@ -5,14 +5,17 @@ import itertools
 import math
 import random
 import time
+from functools import partial
 
 from queuety_async import DispatchError
 
-from .dispatches import BatchDispatch, ChainDispatch, Dispatch
+from .dispatches import BatchDispatch, ChainDispatch, Dispatch, TransactionDispatch
 from .jobs import Doomed, Guard, Slow, Work
 
 HEADROOM = 1.4  # Of a rate limit over its arrivals: bursts fill it, and yet its line clears after an outage.
 PER_KEY = 6  # Arrivals a second at one lock.
+ORDER_KEYS = 100
+TENANTS = [None, None, "large", "large", "large", *(f"small {n}" for n in range(5))]
 
 
 class Mix:
@@ -51,18 +54,24 @@ class Mix:
             acknowledged += sum(len(dispatch.jobs) for dispatch in burst if dispatch.fate == "acknowledged")
 
     async def _send(self, app, dispatch):
+        dispatch.began = time.time()
         try:
             await dispatch.send(app)
             dispatch.fate = "acknowledged"
         except DispatchError as error:
             dispatch.fate = "unknown" if error.may_have_committed else "refused"
+        dispatch.ended = time.time()
 
     def _burst(self, size):
         pick, burst = self._random.choice, []
+        keys = self._random.sample(range(ORDER_KEYS), 3)  # With so few in a burst, dispatches race for each.
         while size > 0:
             options = {"queue": pick("abc"), "priority": pick([0, 0, 0, 1]), "delay": pick([0] * 9 + [0.5])}
+            options["tenant"] = pick(TENANTS)
             make, most = pick(
-                [(self._jobs, 1)] * 8 + [(self._jobs, 20), (self._jobs, 200), (self._chain, 6), (self._batch, 20)]
+                [(self._jobs, 1)] * 8
+                + [(self._jobs, 20), (self._jobs, 200), (self._chain, 6), (self._batch, 20)]
+                + [(partial(self._in_order, pick(keys)), 3)] * 8
             )
             burst.append(make(min(size, most), options))
             size -= len(burst[-1].jobs)
@@ -70,6 +79,18 @@ class Mix:
 
     def _jobs(self, size, options):
         return Dispatch([self._job() for _ in range(size)], options)
+
+    def _in_order(self, key, size, options):
+        """Jobs of any kind, of which more than usual fail or defer. Half of the dispatches are in transactions."""
+        jobs = [self._job() for _ in range(size)]
+        for job in jobs:
+            if job.ending == "completed":
+                job.first = job.first or self._random.choice(["", "", "", "fail", "defer"])
+        options |= {"in_order": f"order {key}", "block_on_burial": False}
+        if self._random.random() < 0.5:
+            return Dispatch(jobs, options)
+        open_for, commits = self._random.uniform(0, 0.03), self._random.random() < 0.9
+        return TransactionDispatch(jobs, options, open_for=open_for, commits=commits)
 
     def _chain(self, size, options):
         """One in five is cut short by a job that skips itself."""

@@ -10,8 +10,18 @@ from queuety_async import DatabaseError
 from queuety_async.postgres.connection import QUERY_TIMEOUT
 from tests.support import sql
 
-from .jobs import Slow
+from .jobs import BUSY_FOR, Slow
 from .record import Fault
+
+# Until the time in `refusing`, history refuses the outcome of one job in 300.
+REFUSALS = """
+    CREATE TABLE queuety.refusing AS SELECT now() AS until;
+    CREATE FUNCTION queuety.refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        IF clock_timestamp() < (SELECT until FROM queuety.refusing) THEN RAISE object_in_use; END IF;
+        RETURN NEW;
+    END $$;
+    CREATE TRIGGER refuse BEFORE INSERT ON queuety.history FOR EACH ROW WHEN (NEW.id % 300 = 0)
+    EXECUTE FUNCTION queuety.refuse()"""
 
 
 class Storm:
@@ -20,6 +30,7 @@ class Storm:
         self._random = random.Random(f"storm {seed}")
         self._app, self._server, self._idle = app, server, list(seats)
         self._kinds = [self.kill, self.terminate, self.freeze, self.disconnect, self.strand, self.stall, self.crash]
+        self._kinds += [self.busy, self.crowd_out, self.refuse]
         self._deck = self._shuffled()
         if long:
             self._deck.insert(self._random.randrange(len(self._deck)), self.black_hole)
@@ -92,6 +103,24 @@ class Storm:
                 await asyncio.to_thread(self._server.crash)
                 await asyncio.sleep(self._random.uniform(0, 1))
                 await asyncio.to_thread(self._server.start)
+
+    async def busy(self, seat):
+        with self._fault("busy", seat, severs=False):
+            self._signal(seat, signal.SIGUSR1)
+            await asyncio.sleep(BUSY_FOR + 0.6)
+
+    async def crowd_out(self, seat):
+        """A worker loses its connections, and the server will let it have only one or two again."""
+        with self._fault("crowd out", seat, severs=True):
+            await self._ask(f"ALTER ROLE {seat.role} CONNECTION LIMIT {self._random.randint(1, 2)}")
+            await self._end_connections([seat.role], share=1)
+            await asyncio.sleep(self._random.uniform(1, 4))
+            await self._ask(f"ALTER ROLE {seat.role} CONNECTION LIMIT -1")
+
+    async def refuse(self, _seat):
+        with self._fault("refuse", None, severs=False):
+            await self._ask("UPDATE queuety.refusing SET until = queuety.after(3)")
+            await asyncio.sleep(3)
 
     async def _stall(self, kind, seat, seconds, *, drop):
         proxies = self._random.choice([[seat.session], [seat.others], [seat.session, seat.others]])

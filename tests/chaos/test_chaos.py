@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import judge, sabotage
+from . import judge, judge_order, sabotage
 from .dispatches import Dispatch
 from .jobs import Guard, Work
 from .record import Fault, Run
@@ -70,3 +70,13 @@ def test_the_judge_excuses_a_burial_for_lost_workers_only_by_five_faults(kills, 
     rows = {1: [{"status": "buried", "reason": "worker lost 5 times in a row"}]}
     evidence = judge.Evidence([Dispatch([Work(1, ())], {}, "acknowledged")], rows, {1: runs}, faults, {})
     assert len(list(judge.ended_as_written(evidence))) == expected
+
+
+@pytest.mark.parametrize(("second_began", "expected"), [(3, 1), (1.5, 0)])
+def test_the_judge_lets_a_job_overtake_only_one_whose_dispatch_it_raced(second_began, expected):
+    sent = [
+        Dispatch([Work(n)], {"in_order": "k"}, "acknowledged", began=began, ended=began + 1)
+        for n, began in enumerate([1, second_began])
+    ]
+    runs = {0: [Run(0, 1, 1, 1, 10, 11, "failed"), Run(0, 2, 2, 1, 14, 15)], 1: [Run(1, 1, 1, 1, 12, 13)]}
+    assert len(list(judge_order.started_in_order(judge.Evidence(sent, {}, runs, [], {})))) == expected

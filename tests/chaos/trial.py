@@ -8,11 +8,11 @@ from queuety_async import Queuety
 from queuety_async.flows import recent_flows
 from tests.rig import Server
 
-from . import judge, judge_flows, sabotage
+from . import judge, judge_flows, judge_order, sabotage
 from .fleet import fleet
 from .mix import Mix
 from .record import read_runs
-from .storm import Storm, insist
+from .storm import REFUSALS, Storm, insist
 
 MAX_RATE = 3600
 MIN_SECONDS = 10
@@ -27,6 +27,7 @@ async def trial(seed, total, without, patience, folder):
     rate = min(MAX_RATE, total / MIN_SECONDS)
     with Server() as server:
         async with Queuety(server.dsn) as app:
+            await app.db.run(lambda connection: connection.execute(app.db.sql.expand(REFUSALS)))
             if without:
                 await sabotage.remove(app, without)
             async with fleet(app, server, folder) as (seats, processes):
@@ -45,7 +46,8 @@ async def trial(seed, total, without, patience, folder):
     (folder / "faults.log").write_text("".join(f"{fault}\n" for fault in storm.faults))
 
     evidence = judge.Evidence(mix.sent, dict(rows), dict(read_runs(folder)), storm.faults, flows)
-    breaches = {check.__name__: list(check(evidence)) for check in judge.CHECKS + judge_flows.CHECKS}
+    checks = judge.CHECKS + judge_flows.CHECKS + judge_order.CHECKS
+    breaches = {check.__name__: list(check(evidence)) for check in checks}
     breaches["workers_unharmed"] = [
         *storm.complaints,
         *(f"worker {pid} had stopped by itself" for pid in stopped),
@@ -76,5 +78,8 @@ def _summary(evidence, draining):
         "repeated": f"{len(list(judge.repeats(evidence))):,} handler runs",
         "ended": tally(row["status"] for rows in evidence.rows.values() for row in rows),
         "flows": tally(f"{info.kind} {info.status}" for info in evidence.flows.values()),
+        "in order": tally(
+            type(sent).__name__ for sent in evidence.sent if "in_order" in sent.options for _ in sent.jobs
+        ),
         "drained": f"{draining:.1f} s after the last fault",
     }
