@@ -114,6 +114,11 @@ class Run(Owner):
         return self.details.expires_in is not None and self.claimed_at + self.details.expires_in <= monotonic()
 
     @property
+    def holds_lock(self) -> bool:
+        """The turn of an order key counts, since it too passes on if the worker is given up for dead."""
+        return self.is_ordered or super().holds_lock
+
+    @property
     def layer_locks(self) -> set[int]:
         return super().layer_locks | {lock.gate.id for lock in self.locks if lock}
 
@@ -165,7 +170,7 @@ class Run(Owner):
             lock.release()
 
     async def call_handler(self, job: Job) -> Any:
-        if self.slots or self.locks or self.prepaid:
+        if self.slots or self.locks or self.prepaid or self.is_ordered:
             if not self._services.session.is_freshly_trusted or (self.prepaid and self.prepaid.not_before):
                 await self._confirm_grants()
             if self.details.expires_in is not None and self.has_expired:
