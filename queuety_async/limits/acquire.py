@@ -143,7 +143,7 @@ class Permit(Owner):
             self.start_callbacks = self.needs = ()
 
     async def _wait_for(self, gate: Gate, deadline: float | None) -> None:
-        line = Line(secrets.randbits(63), 0, gate, needs_of(self, gate))
+        line = Line.of(secrets.randbits(63), 0, gate, needs_of(self, gate))
         self.release_all()
         tenant = CALLERS if self._job is None else self._job.tenant
         try:

@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
-from asyncpg import Record
-
 from ..core.gates import Gate, GateState, Slot
 from .accounts import Accounts
-from .wire import Definition, Errands, LimitsArguments, Parking, Report, read_grants, read_states, to_json
+from .wire import Answer, Definition, Errands, LimitsArguments, Parking, Report, read_grants, read_states, to_json
 
 Need = tuple[Gate, int]
 """A gate, and the cost to take there."""
 
-# For this many seconds after a gate has refused a job, others are parked there without asking.
-CROWDED_FOR = 0.05
+# After a gate has refused a job, others are parked there without asking, until a line is served or this many
+# seconds pass with no job parked.
+CROWDED_FOR = 0.5
 
 
 class Refusal(NamedTuple):
@@ -90,7 +89,7 @@ class Limiter:
 
     def crowded_gate(self, needs: Sequence[Need]) -> Gate | None:
         """A gate that has just refused others. Parking there unasked is safe, since parking serves the gate."""
-        if self._crowded and self.is_crowded:
+        if self.is_crowded:
             for gate, _ in needs:
                 if gate.id in self._crowded:
                     return gate
@@ -126,7 +125,7 @@ class Limiter:
         arguments.reports, arguments.errands = to_json(reports), to_json(errands)
         return Batch(arguments, requests, reports, errands, looks, monotonic())
 
-    def answer(self, batch: Batch, row: Record) -> dict[int, Prepaid]:
+    def answer(self, batch: Batch, row: Answer) -> dict[int, Prepaid]:
         """Answer the requests. Returns what lines were granted, by the id of the job, or of a caller's line."""
         clock, refusals = row["clock"], row["refusals"] or ()
         states = read_states(row["gates"] or "{}")
@@ -149,6 +148,10 @@ class Limiter:
             position += len(needs)
         if refused:
             self._crowded, self._crowded_until = refused, monotonic() + CROWDED_FOR
+        elif row["grants"] not in (None, "[]"):
+            self._crowded_until = 0
+        elif batch.errands.parkings and self.is_crowded:
+            self._crowded_until = monotonic() + CROWDED_FOR  # Those that were parked unasked found no room either.
         return self._read_grants(row["grants"], batch.sent_at) if row["grants"] else {}
 
     def fail(self, batch: Batch, error: Callable[[], Exception]) -> None:

@@ -21,12 +21,13 @@ class Line(NamedTuple):
     stack: int
     gate: Gate
     needs: list[Need]
+    costs: list[int] | None
+    """Its cost at each gate, or None if they are all 1."""
 
-    @property
-    def costs(self) -> list[int] | None:
-        """Its cost at each gate, or None if they are all 1."""
-        costs = [cost for _, cost in self.needs]
-        return None if costs.count(1) == len(costs) else costs
+    @classmethod
+    def of(cls, id: int, stack: int, gate: Gate, needs: list[Need]) -> Line:
+        costs = [cost for _, cost in needs]
+        return cls(id, stack, gate, needs, None if costs.count(1) == len(costs) else costs)
 
     def parking(self, priority: int, tenant: str) -> Parking:
         gates = [gate for gate, _ in self.needs]
@@ -64,7 +65,7 @@ def line_of(lane: tuple[object, ...], declared: Sequence[Gate], needs: list[Need
     """Jobs share a line if they have the same class and lane, the same gates, and need the same of those now."""
     needed = [needed for needed, _ in needs]
     stack = stack_of([*declared, *needed])
-    return Line(_hash((stack, *lane, *map(_gate_id, needs))), stack, gate, needs)
+    return Line.of(_hash((stack, *lane, *map(_gate_id, needs))), stack, gate, needs)
 
 
 def _gate_id(need: Need) -> int:

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from asyncpg import Record
 
 from ..core.checks import printable
 from ..core.gates import Gate, GateState
+
+Answer = Record | dict[str, Any]
+"""The OUT arguments of a procedure, by name."""
 
 
 class Definition(msgspec.Struct, omit_defaults=True, gc=False):

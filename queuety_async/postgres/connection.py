@@ -49,6 +49,10 @@ class Connection:
         return self._connection is not None and not self._connection.is_closed()
 
     @property
+    def is_idle(self) -> bool:
+        return self.is_connected and not self._turn.locked()
+
+    @property
     def round_trip(self) -> float:
         """Seconds to the server and back, at most: the least that a recent statement took. 0 before connecting."""
         return min(self._durations, default=0.0)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from asyncpg import Record
-
 from ..core.service import Alarm
 from ..limits.limiter import Limiter
 from ..limits.wire import to_json
 from .lanes import Lanes
-from .wire import Head, WorkArguments, read_heads, read_offer, served_lanes
+from .wire import Answer, Head, WorkArguments, read_heads, read_offer, served_lanes
 
 MAX_CLAIM = 500
 # The payloads of a lane's jobs are capped in bytes. Those from lines are not, and must fit in one answer.
@@ -26,11 +24,16 @@ class Claimer:
         self._lanes = Lanes()
         self._offers: dict[str, int] = {}  # For each queue that has lines with room, their highest priority.
         self._lines_get_odd_slot = True
+        self._had_lines = False
         self._limit = MAX_CLAIM
         self.has_suspects = False
         self.is_stopped = False
         self.has_polled = False
         """Until then, a job that is announced could be claimed ahead of older ones that were not."""
+
+    @property
+    def expects_lines(self) -> bool:
+        return bool(self._offers or self._had_lines)
 
     def note_heads(self, heads: Iterable[Head], clock: int) -> None:
         self._lanes.note(heads if self._queues is None else [h for h in heads if h.queue in self._queues], clock)
@@ -71,8 +74,9 @@ class Claimer:
         # While the lanes' jobs are being parked, an even share would refill the lines as fast as it empties them.
         return wanted if self._limiter.is_crowded else (wanted + self._lines_get_odd_slot) // 2
 
-    def succeeded(self, arguments: WorkArguments, answer: Record, claimed: int, from_lines: int) -> None:
+    def succeeded(self, arguments: WorkArguments, answer: Answer, claimed: int, from_lines: int) -> None:
         self._limit = min(self._limit * 2, MAX_CLAIM)
+        self._had_lines = from_lines > 0
         if claimed and arguments.wanted % 2:
             self._lines_get_odd_slot = from_lines <= arguments.wanted // 2
         if answer["grants"] is not None or arguments.errands is not None:

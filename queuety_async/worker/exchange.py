@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 
 import msgspec
-from asyncpg import Record
 
 from ..core.errors import DatabaseError, Return
 from ..core.job import registry
@@ -18,21 +17,22 @@ from .claimer import Claimer
 from .completer import Completer, Entry, parkings_of
 from .session import Session
 from .slots import Slots
-from .wire import WorkArguments, claimed_jobs
+from .wire import Answer, WorkArguments, claimed_jobs, with_claim
 
 log = get_logger("queuety_async")
 
 # A worker that is more than this many seconds from the database asks early for room that is about to open.
 DISTANT = 0.004
+LARGE = 64
 # These classes of SQLSTATE may strike after the procedure has committed, as a timeout does.
 _UNSURE = ("53", "57", "XX")
 
 
 class Exchange:
-    """Only one statement is under way at a time, so what the worker knows between two is all that it has."""
+    """Only one round trip is under way at a time, so what the worker knows between two is all that it has."""
 
     def __init__(self, connections: list[Connection], session: Session, queues: list[str] | None) -> None:
-        """The first connection is its own. It borrows the second if the server will not let that one connect."""
+        """The first connection is its own. It borrows the second under load, or if the first cannot connect."""
         self._connections = connections
         self._session = session
         self._queues = queues
@@ -79,9 +79,9 @@ class Exchange:
             return
         limits = self._add_limits(arguments, outcomes)
         try:
-            answer = await self._connections[0].call("work", arguments)
-            if not answer["known"]:
-                raise DatabaseError("this worker has been given up for dead, and has yet to join again")
+            answer = await (self._work_in_halves if self._can_halve(arguments, outcomes, limits) else self._work)(
+                arguments
+            )
         except Exception as error:
             await self._recover(outcomes, limits, error)
             return
@@ -90,6 +90,39 @@ class Exchange:
         self._apply(arguments, outcomes, limits, answer)
         if any(answer["refusals"] or ()):
             await asyncio.sleep(0)  # The refused join their lines before a later job's request goes out.
+
+    async def _work(self, arguments: WorkArguments, connection: Connection | None = None) -> Answer:
+        answer = await (connection or self._connections[0]).call("work", arguments)
+        if not answer["known"]:
+            raise DatabaseError("this worker has been given up for dead, and has yet to join again")
+        return answer
+
+    def _can_halve(self, arguments: WorkArguments, outcomes: list[Entry], limits: Batch | None) -> bool:
+        """Whether there is much to claim and much else to do, and no line is known to need a share of the slots."""
+        return (
+            min(arguments.wanted, len(outcomes) + (len(limits.requests) if limits else 0)) >= LARGE
+            and arguments.lanes is not None
+            and not (arguments.look_for_suspect or self.claimer.expects_lines)
+            and self._connections[1].is_idle
+        )
+
+    async def _work_in_halves(self, arguments: WorkArguments) -> Answer:
+        """Claim on the second connection while the first does the rest, so that the server uses two cores."""
+        claim, rest = arguments.halves()
+        claiming = asyncio.create_task(self._work(claim, self._connections[1]))
+        try:
+            answer = await self._work(rest)
+        except BaseException:
+            self._is_in_doubt = True  # Whatever the other half claims goes back.
+            await asyncio.gather(claiming, return_exceptions=True)
+            raise
+        try:
+            return with_claim(answer, await claiming)
+        except DatabaseError:
+            # The rest has committed, so it stands. The claim is undone, and made again by the next statement.
+            self._is_in_doubt = True
+            self.claimer.failed()
+            return answer
 
     def _add_limits(self, arguments: WorkArguments, outcomes: list[Entry]) -> Batch | None:
         arguments.worker, arguments.generation = self._session.id, self._generation
@@ -102,7 +135,7 @@ class Exchange:
         arguments.lead = self._lead
         return limits
 
-    def _apply(self, arguments: WorkArguments, outcomes: list[Entry], limits: Batch | None, answer: Record) -> None:
+    def _apply(self, arguments: WorkArguments, outcomes: list[Entry], limits: Batch | None, answer: Answer) -> None:
         self.completer.succeeded(outcomes, answer["refused"])
         prepaid = {} if limits is None else self.limiter.answer(limits, answer)
         runs = self.slots.fill(claimed_jobs(answer), prepaid, was_wanted=arguments.wanted)

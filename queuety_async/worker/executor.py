@@ -22,6 +22,7 @@ from ..postgres.connection import Connection
 from .completer import Completer, Entry
 from .job_log import log_outcome
 from .outcome import Outcome, decide
+from .parker import Parker
 from .run import EXPIRED, Run, Services
 from .slots import Slots
 from .tracebacks import format_error, stored_error
@@ -57,13 +58,27 @@ class Executor:
         self._slots = slots
         self._completer = completer
         self._connection = connection
+        self._parker = Parker(services.limiter, settings.middleware)
         self._loop = asyncio.get_running_loop()
 
     def new_run(self, job: Claimed, claimed_at: float) -> Run:
         return Run(job, self._services, claimed_at)
 
-    def launch(self, run: Run) -> asyncio.Task[None]:
-        return self._loop.create_task(self._execute(run), context=self._settings.context.copy())
+    def launch(self, run: Run) -> None:
+        run.task = self._loop.create_task(self._execute(run), context=self._settings.context.copy())
+
+    def park_backlog(self, runs: list[Run]) -> list[Run]:
+        """Park those of these jobs that are sure to meet a crowded gate, and return the rest."""
+        if not self._services.limiter.is_crowded:
+            return runs
+        rest = []
+        for run in runs:
+            is_ordinary = run.details is NO_DETAILS and not run.interruptions
+            if is_ordinary and (parked := self._settings.context.copy().run(self._parker.line_for, run)):
+                self._end(run, parked[1], parked[0], 0)
+            else:
+                rest.append(run)
+        return rest
 
     def give_back(self, run: Run, reason: str, delay: float | None = None) -> None:
         """Put back a job that has not begun, or that will not stop."""
@@ -168,7 +183,8 @@ class Executor:
             self._services.locks.when_released(partial(self._completer.add, entry))
         else:
             self._completer.add(entry)
-        self._slots.free(run, seconds)
+        if run.task is not None:
+            self._slots.free(run, seconds)
         log_outcome(run, outcome, seconds, trace)
         for observer in self._settings.observers:
             try:

@@ -27,7 +27,8 @@ class Runner(Protocol):
     concurrency: int
 
     def new_run(self, job: Claimed, claimed_at: float) -> Run: ...
-    def launch(self, run: Run) -> asyncio.Task[None]: ...
+    def launch(self, run: Run) -> None: ...
+    def park_backlog(self, runs: list[Run]) -> list[Run]: ...
     def give_back(self, run: Run, reason: str) -> None: ...
 
 
@@ -71,7 +72,7 @@ class Slots:
             self.give_back_ready("its worker shut down")
         if len(self.ready) > MIN_BURST:
             # The next statement is sent first, so that the database works while their tasks are made.
-            asyncio.get_running_loop().call_soon(self._start_ready)
+            asyncio.get_running_loop().call_soon(self._start_many)
         else:
             self._start_ready()
         if self.ready:
@@ -107,11 +108,17 @@ class Slots:
         self._alarm.clear()
         self.give_back_ready("its worker shut down")
 
+    def _start_many(self) -> None:
+        claimed = len(self.ready)
+        self.ready = deque(self.runner.park_backlog(list(self.ready)))
+        self._ended += claimed - len(self.ready)
+        self._start_ready()
+
     def _start_ready(self) -> None:
         runner, running, ready = self.runner, self.running, self.ready
         while ready and len(running) < runner.concurrency:
             running.add(run := ready.popleft())
-            run.task = runner.launch(run)
+            runner.launch(run)
 
     def _plan_ahead(self, claimed: list[Run], *, is_backlog: bool) -> None:
         if not is_backlog:

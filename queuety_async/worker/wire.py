@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
-from asyncpg import Record
 
+from ..limits.wire import Answer as Answer
 from ..limits.wire import LimitsArguments
 
 
@@ -43,6 +43,17 @@ class WorkArguments(LimitsArguments, kw_only=True):
     wanted_from_lines: int = 0
     may_run_suspect: bool = False
     look_for_suspect: bool = False
+
+    def halves(self) -> tuple[WorkArguments, WorkArguments]:
+        """The claim from the lanes, and the rest, as two statements that can run side by side."""
+        who = {name: getattr(self, name) for name in ("worker", "generation", "classes", "served")}
+        claim = WorkArguments(**who, lanes=self.lanes, wanted=self.wanted)
+        return claim, msgspec.structs.replace(self, lanes=None, wanted=0, wanted_from_lines=0)
+
+
+def with_claim(rest: Answer, claim: Answer) -> Answer:
+    """The one answer of two halves."""
+    return dict(rest) | {name: claim[name] for name in ("runs", "heads", "heads_at")}
 
 
 class Head(NamedTuple):
@@ -93,12 +104,12 @@ read_offers = msgspec.json.Decoder(list[tuple[str, int, str]]).decode
 read_offer = msgspec.json.Decoder(tuple[str, int]).decode
 
 
-def claimed_jobs(answer: Record) -> Iterator[Claimed]:
+def claimed_jobs(answer: Answer) -> Iterator[Claimed]:
     columns = answer["runs"]
     return zip(*columns, strict=True) if columns and columns["ids"] else iter(())
 
 
-def served_lanes(answer: Record) -> set[tuple[str, int, str]]:
+def served_lanes(answer: Answer) -> set[tuple[str, int, str]]:
     columns = answer["runs"]
     if not (columns and columns["ids"]):
         return set()

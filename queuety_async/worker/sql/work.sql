@@ -56,7 +56,7 @@ DECLARE
     latest int;
 BEGIN
     PERFORM queuety.prefer_indexes(), queuety.commit_durably(),
-            pg_advisory_xact_lock(queuety.lock_space('queuety.live'), worker);
+            pg_advisory_xact_lock_shared(queuety.lock_space('queuety.live'), worker);
     SELECT generation INTO latest FROM queuety.workers WHERE id = worker AND NOT lost;
     IF latest > of_generation THEN
         RAISE 'a later statement of this worker has overtaken this one';

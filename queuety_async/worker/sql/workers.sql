@@ -9,7 +9,8 @@ $$;
 CREATE FUNCTION queuety.evict(worker int, space regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_terminate_backend(pid, 1000) FROM pg_locks
-    WHERE locktype = 'advisory' AND classid = space AND objid = worker AND objsubid = 2 AND mode = 'ExclusiveLock'
+    WHERE locktype = 'advisory' AND classid = space AND objid = worker AND objsubid = 2
+      AND (mode = 'ExclusiveLock' OR space = 'queuety.live'::regclass)
       AND granted AND pid <> pg_backend_pid() AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
 EXCEPTION WHEN insufficient_privilege THEN
     RAISE WARNING 'may not end the session of silent worker %, which runs as another role', worker;
