@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from types import TracebackType
 from typing import Self, cast
+from weakref import WeakKeyDictionary
+
+import anyio
 
 from ..core.checks import Duration, priority_of, seconds_of
 from ..core.context import current_app, running_job
-from ..core.errors import Defer, LimitTimeout, LockExpired, SlowDown
+from ..core.errors import ConfigurationError, Defer, LimitTimeout, LockExpired
 from ..core.gates import Gate, Slot, Wait
-from .callers import Callers
+from .callers import CLOSED, Callers
 from .guard import Guard, Passage
+from .limiter import Need
 from .lines import Line, needs_of
 from .owner import Owner
 
 # Callers outside any job take their turns at a gate as one tenant. No job can have this one, which is not printable.
 CALLERS = "\x01callers"
+# However short its timeout, a caller gives the database this many seconds to answer, so that it gets what is free.
+LEAST_PATIENCE = 2.0
+
+_FOR_EVER = nullcontext()
+_job_slots: WeakKeyDictionary[Owner, dict[int, anyio.CapacityLimiter]] = WeakKeyDictionary()
+"""A job's blocks would wait for ever at a lock that its own middleware holds. So they take turns with that slot."""
 
 
 def acquire(*guards: Guard, timeout: Duration | None = None, priority: int = 0) -> AbstractAsyncContextManager[Permit]:
@@ -55,18 +67,20 @@ class Permit(Owner):
 
     waits_in_place = True
 
+    # Most permits never set these, so they cost nothing until then.
+    task: object = None
+    _passage: Passage | None = None
+    _doubt: asyncio.Timeout | None = None
+    _borrowed: tuple[anyio.CapacityLimiter, ...] = ()
+
     def __init__(self, callers: Callers, guards: Sequence[Guard], timeout: Duration | None, priority: int) -> None:
-        gates = check_guards(guards)
-        self._job = running_job.get()
-        if self._job is not None:
-            # A job would wait for ever at a lock that its own middleware holds.
-            held = cast(Owner, self._job).layer_locks
-            guards = [guard for guard, gate in zip(guards, gates, strict=True) if gate.id not in held]
-        self._callers = callers
+        self._gates = check_guards(guards)
         self._guards = guards
+        self._callers = callers
         self._timeout = None if timeout is None else seconds_of("timeout", timeout, allow_zero=True)
-        self._passage: Passage | None = None
-        self._doubt: asyncio.Timeout | None = None
+        job = running_job.get()
+        # A task may outlive the job that started it.
+        self._job = None if job is None or cast(Owner, job).is_over else job
         self.limiter = callers.limiter
         self.priority = priority_of(priority)
 
@@ -78,15 +92,23 @@ class Permit(Owner):
     def deferrals(self) -> int:
         return 0 if self._job is None else self._job.deferrals
 
+    @property
+    def timeout_error(self) -> Exception | None:
+        return None if self._job is None else self._job.timeout_error
+
     async def __aenter__(self) -> Self:
-        if self.started or self.is_over:
+        if self.task is not None:
             raise RuntimeError("this permit has been used: call acquire() for each block")
+        self.task = asyncio.current_task()
+        deadline = None if self._timeout is None else asyncio.get_running_loop().time() + self._timeout
         try:
+            if self._job is not None:
+                await self._borrow_from(cast(Owner, self._job), deadline)
             if self._guards:
-                await self._pass_guards()
+                await self._pass_guards(deadline)
             if self.holds_lock:
                 self._doubt = await asyncio.timeout(None).__aenter__()
-                self._callers.watch_lock(self, self._doubt)
+                self._callers.lock_holders.add(self)
         except BaseException:
             self._end()
             raise
@@ -96,45 +118,81 @@ class Permit(Owner):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        await self.leave(error)
+
+    async def leave(self, error: BaseException | None, *, may_defer: bool = True) -> bool:
+        """End the block, which raised `error`. Returns whether a guard took that as a reason to try again later.
+
+        In a job, and if it `may_defer`, it raises the guard's deferral instead. Others are left with their error.
+        """
+        kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
         try:
             try:
-                await self._end_doubt(kind, error, traceback)
+                if self._doubt is not None:
+                    await self._end_doubt(self._doubt, error)
             finally:
                 if self._passage is not None:
                     await self._passage.__aexit__(kind, error, traceback)
-        except Defer as deferral:
-            # A guard has taken the error as a reason to try later. Only a job can, so others get the error itself.
-            if self._job is not None or error is None or isinstance(deferral, SlowDown):
+        except Defer:
+            if error is None or (may_defer and self._job is not None):
                 raise
+            return True
         finally:
             self._end()
+        return False
 
-    async def _end_doubt(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if self._doubt is not None:
-            del self._callers.lock_holders[self]
-            try:
-                await self._doubt.__aexit__(kind, error, traceback)
-            except TimeoutError:
-                raise LockExpired("this process lost touch with the database, and with it the block's lock") from error
+    def held_at(self, gate: Gate) -> int:
+        return sum(slot.cost for slot in self.slots if slot and slot.gate.id == gate.id)
+
+    def stop(self) -> None:
+        """Cancel the block, once."""
+        if self._doubt is not None and self._doubt.when() is None:
+            self._doubt.reschedule(0)
+
+    async def _end_doubt(self, doubt: asyncio.Timeout, error: BaseException | None) -> None:
+        self._callers.lock_holders.discard(self)
+        try:
+            await doubt.__aexit__(None if error is None else type(error), error, None)
+        except TimeoutError:
+            cause = "its app was closed" if self._callers.is_closed else "this process lost touch with the database"
+            raise LockExpired(f"the block could not keep its lock, since {cause}") from error
 
     def _end(self) -> None:
         self.is_over = True
         self.release_all()
+        for slot in self._borrowed:
+            slot.release_on_behalf_of(self.task)
 
-    async def _pass_guards(self) -> None:
-        """The first request is always heard out, so that even a timeout of 0 gets what is free."""
-        loop = asyncio.get_running_loop()
-        deadline = None if self._timeout is None else loop.time() + self._timeout
-        while True:
-            passage = Passage(self._guards, self, None)
+    async def _borrow_from(self, job: Owner, deadline: float | None) -> None:
+        held = job.layer_locks if job.started else {slot.gate.id for slot in job.slots if slot and slot.gate.is_lock}
+        shared = {gate.id: gate for gate in self._gates if gate.id in held}
+        if not shared:
+            return
+        self._guards = [guard for guard, gate in zip(self._guards, self._gates, strict=True) if gate.id not in held]
+        slots = _job_slots.setdefault(job, defaultdict(partial(anyio.CapacityLimiter, 1)))
+        for id, gate in sorted(shared.items()):
+            if self.task in slots[id].statistics().borrowers:
+                raise _would_wait_for_itself(gate)
             try:
-                await passage.__aenter__()
+                slots[id].acquire_on_behalf_of_nowait(self.task)
+            except anyio.WouldBlock:
+                async with self._until(deadline, gate):
+                    await slots[id].acquire_on_behalf_of(self.task)
+            self._borrowed += (slots[id],)
+
+    async def _pass_guards(self, deadline: float | None) -> None:
+        while True:
+            if self._callers.is_closed:
+                raise ConfigurationError(CLOSED)
+            passage = Passage(self._guards, self, None)
+            patience = None if deadline is None else max(deadline, asyncio.get_running_loop().time() + LEAST_PATIENCE)
+            try:
+                async with self._until(patience, "the database"):
+                    await passage.__aenter__()
             except Wait as wait:
                 await self._wait_for(wait.gate, deadline)
             except Defer:
-                continue  # A lock had expired before it could be used.
+                pass  # A lock had expired before it could be used.
             else:
                 if self._callers.is_trusted:
                     self._passage = passage
@@ -145,28 +203,50 @@ class Permit(Owner):
     async def _wait_for(self, gate: Gate, deadline: float | None) -> None:
         line = Line.of(secrets.randbits(63), 0, gate, needs_of(self, gate))
         self.release_all()
-        tenant = CALLERS if self._job is None else self._job.tenant
-        try:
-            async with asyncio.timeout_at(deadline):
-                self.prepaid = await self._callers.wait_in_line(line.parking(self.priority, tenant))
-        except TimeoutError:
-            raise LimitTimeout(f"it waited {self._timeout:g} s for {gate}") from None
+        self._check_that_it_can_end(line.needs)
+        if deadline is not None and deadline <= asyncio.get_running_loop().time():
+            raise self._timed_out(gate)
+        tenant, job = (CALLERS, None) if self._job is None else (self._job.tenant, self._job.id)
+        async with self._until(deadline, gate):
+            self.prepaid = await self._callers.wait_in_line(line.parking(self.priority, tenant), job)
 
-    @asynccontextmanager
-    async def time_limit(
+    def _check_that_it_can_end(self, needs: Sequence[Need]) -> None:
+        outer = [holder for holder in self._callers.lock_holders if holder.task is self.task]
+        for gate, cost in needs:
+            if gate.is_lock and sum(holder.held_at(gate) for holder in outer) + cost > (gate.limit or 0):
+                raise _would_wait_for_itself(gate)
+
+    def _until(self, deadline: float | None, awaited: object) -> AbstractAsyncContextManager[None]:
+        if deadline is None:
+            return _FOR_EVER
+        return _time_limit(asyncio.timeout_at(deadline), partial(self._timed_out, awaited))
+
+    def _timed_out(self, awaited: object) -> LimitTimeout:
+        return LimitTimeout(f"its timeout of {self._timeout:g} s ran out as it waited for {awaited}")
+
+    def time_limit(
         self, seconds: Duration, error: Callable[[], Exception], *, extend: bool = False
-    ) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(seconds_of("seconds", seconds)) as timeout:
-                yield
-        except TimeoutError as raised:
-            if timeout.expired():
-                raise error() from raised
-            raise
+    ) -> AbstractAsyncContextManager[None]:
+        return _time_limit(asyncio.timeout(seconds_of("seconds", seconds)), error)
 
     async def try_lock(self, gate: Gate) -> Slot:
         """A caller cannot keep an advisory lock through a pooler. While it holds the gate, no job is granted one."""
         return Slot(gate, _Free()) if await self._callers.is_advisory_lock_free(gate) else Slot(gate, taken=True)
 
     def cost_is_over_override(self, message: str) -> Exception:
-        return ValueError(message)
+        return ValueError(message) if self._job is None else cast(Owner, self._job).cost_is_over_override(message)
+
+
+@asynccontextmanager
+async def _time_limit(timeout: asyncio.Timeout, error: Callable[[], Exception]) -> AsyncIterator[None]:
+    try:
+        async with timeout:
+            yield
+    except TimeoutError as raised:
+        if timeout.expired():
+            raise error() from raised
+        raise
+
+
+def _would_wait_for_itself(gate: Gate) -> RuntimeError:
+    return RuntimeError(f"an outer block of this task holds {gate}, so it would wait for itself: acquire that once")

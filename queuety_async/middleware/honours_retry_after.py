@@ -27,7 +27,7 @@ class HonoursRetryAfter(Guard):
         if error is None:
             slot.release(success=holder.started)
         elif request := slow_down_in(error):
-            if request.retry_after is None:
+            if not request.retry_after:
                 holder.back_off(slot.gate, FIRST_PAUSE, self.max_wait)
             else:
                 holder.close(slot.gate, min(request.retry_after, self.max_wait))

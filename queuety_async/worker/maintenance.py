@@ -9,7 +9,7 @@ from time import monotonic
 from ..core.job import registry
 from ..core.logs import get_logger
 from ..core.service import Service
-from ..limits.callers import LEASE
+from ..limits.lease import LEASE
 from ..postgres.connection import Connection
 
 log = get_logger("queuety_async")

@@ -111,31 +111,3 @@ BEGIN
             SELECT asks[choice].id FROM (SELECT DISTINCT choices[unnest(refusals)] AS choice) refusing), clock);
     END IF;
 END $$;
-
--- A caller's statement. It commits before it answers, so that a process that is slow to read holds no lock.
--- The caller renews its lease as it goes, and takes a new id whenever it cannot know what it holds under `former`.
-CREATE PROCEDURE queuety.call_limits(
-    caller bigint, former bigint[], reports text, asks text, requests int[], choices int[], costs int[], errands text,
-    INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT gates text DEFAULT NULL,
-    INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL
-) LANGUAGE plpgsql AS $$
-DECLARE
-    me queuety.process;
-BEGIN
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        COMMIT;
-        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    END IF;
-    PERFORM queuety.prefer_indexes(), queuety.commit_durably();
-    INSERT INTO queuety.callers SELECT caller, clock_timestamp()
-    WHERE (SELECT seen_at > queuety.after(-0.5) FROM queuety.callers WHERE id = caller) IS NOT true
-    ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at;
-    IF former <> '{}' THEN
-        PERFORM queuety.forget_callers(former);
-    END IF;
-    me := (caller, '{}', NULL, ARRAY(SELECT queue FROM queuety.paused), 1000, 0, 0, queuety.seconds(clock_timestamp()));
-    SELECT a.clock, a.refusals, a.gates, a.grants INTO clock, refusals, gates, grants
-    FROM queuety.run_limits(me, reports, asks, requests, choices, costs, errands) a;
-    wake_in := CASE WHEN errands IS NOT NULL OR grants IS NOT NULL THEN queuety.next_wake(caller) END;
-    COMMIT;
-END $$;

@@ -52,7 +52,7 @@ BEGIN
             m := (g.rate, clock, 0, 0, clock);
         END IF;
     ELSIF g.memory ->> 'climb' IS NULL THEN
-        RETURN;
+        g.rate := coalesce(g.override, g.capacity);  -- It follows a ceiling that has been raised.
     ELSE
         m.climb := m.climb + least((clock - m.climbed_at) / unit, 5);
         m.climbed_at := clock;

@@ -109,7 +109,8 @@ CREATE INDEX lines_of_caller ON queuety.lines (caller) WHERE caller IS NOT NULL;
 -- A process that calls acquire() holds its slots on a lease. Its id is negative, since holders include workers.
 CREATE TABLE queuety.callers (
     id bigint PRIMARY KEY,
-    seen_at timestamptz NOT NULL
+    seen_at timestamptz NOT NULL,
+    generation int NOT NULL DEFAULT 0   -- A statement of an earlier one has been given up, and is refused.
 ) WITH (fillfactor = 50);
 
 -- These locks are still held by a run whose job has completed in its handler's own transaction.
