@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from urllib.request import Request, urlopen
+from urllib.request import urlopen
 
 import asyncpg
 
@@ -35,26 +35,29 @@ SELECT n, at, at, at, at, 1, 3, 1, 0, CASE WHEN n % 1000 = 7 THEN 'buried' ELSE 
        format('{"user_id":%s,"template":"welcome"}', n)
 FROM generate_series($1::int, $2::int) n, LATERAL (SELECT now() - interval '1 day' + n * interval '1 ms') t(at)
 """
-# Nine in ten wait, spread over the keys.
+# Nine in ten wait, spread over the keys, each of which has one line.
 LIVE = f"""
-INSERT INTO queuety.live (run_at, max_attempts, priority, status, gate, name, queue, payload)
+INSERT INTO queuety.live (run_at, max_attempts, priority, status, place, line, name, queue, payload)
 SELECT now(), 3, 0, CASE WHEN n % 10 = 0 THEN 'pending' ELSE 'waiting' END,
-       CASE WHEN n % 10 <> 0 THEN n / 10 % {KEYS} END, 'app.Job' || n % 20, 'queue' || n / 10 % 5,
-       format('{{"user_id":%s,"template":"welcome"}}', n)
+       CASE WHEN n % 10 = 0 THEN 'lane' ELSE 'line' END, CASE WHEN n % 10 <> 0 THEN n / 10 % {KEYS} END,
+       'app.Job' || n / 10 % 20, 'queue' || n / 10 % 5, format('{{"user_id":%s,"template":"welcome"}}', n)
 FROM generate_series(1, $1::int) n
 """
 GATES = f"""
-INSERT INTO queuety.gates (
-    id, visited_at, total, capacity, called, kept, probation, probe, kind, key, holders, span, head)
-SELECT n, queuety.epoch(now()), 5, 5, 0, 0, false, false, 'RateLimited', 'tenant_' || n, '{{}}', 86400, 0
-FROM generate_series(0, {KEYS - 1}) n;
-INSERT INTO queuety.counts SELECT id, visited_at + span, 0 FROM queuety.gates
+INSERT INTO queuety.gates (id, version, used, capacity, kind, key, holders, span, frees_at, waiting, wake_at)
+SELECT n, now, 5, 5, 'RateLimited', 'tenant_' || n, '{{}}', 86400, now + 86400, 0, now + 86400
+FROM generate_series(0, {KEYS - 1}) n, date_part('epoch', now()) now;
+INSERT INTO queuety.charges (gate, expires_at, amount) SELECT id, frees_at, used FROM queuety.gates;
+INSERT INTO queuety.lines (id, gate, first_job, checked_at, priority, tenant, queue, name, gates, capacities, needs)
+SELECT id, id, 0, version, 0, '', 'queue' || id % 5, 'app.Job' || id % 20, ARRAY[id], '{{5}}',
+       jsonb_build_array(jsonb_build_object('id', id, 'reason', kind || ' ' || key))
+FROM queuety.gates
 """
 TO_DRAIN = """
 INSERT INTO queuety.live (run_at, max_attempts, priority, name, queue, payload)
 SELECT now(), 3, 0, 'noop', 'drain', '{}' FROM generate_series(1, $1::int)
 """
-DRAINED = "SELECT coalesce(sum(n), 0)::bigint FROM queuety.tallies WHERE queue = 'drain'"
+DRAINED = "SELECT coalesce(sum(n), 0)::bigint FROM queuety.job_counts WHERE queue = 'drain'"
 
 COMMANDS = [
     "--help",
@@ -119,10 +122,10 @@ async def command(arguments: str) -> None:
 async def dashboard() -> AsyncIterator[Callable[[str], Awaitable[None]]]:
     process = await asyncio.create_subprocess_exec(EXECUTABLE, "dashboard", "--port=0", stdout=asyncio.subprocess.PIPE)
     try:
-        site, port = re.search(r"(http://\S+:(\d+))/", (await process.stdout.readline()).decode()).groups()
+        site = re.search(r"http://[^/\s]+", (await process.stdout.readline()).decode())[0]
 
         def get(path: str) -> None:
-            with urlopen(Request(site + path, headers={"Cookie": f"queuety_token_{port}={TOKEN}"})) as response:
+            with urlopen(f"{site}{path}{'&' if '?' in path else '?'}token={TOKEN}") as response:
                 response.read()
 
         yield partial(asyncio.to_thread, get)

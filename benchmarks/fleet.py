@@ -64,3 +64,10 @@ async def cpu_share(processes: list[psutil.Process], seconds: float) -> float:
     before = used()
     await asyncio.sleep(seconds)
     return (used() - before) / seconds
+
+
+async def database_share(app: Queuety, seconds: float) -> float:
+    """The same for the backends of the app's database."""
+    clients = """SELECT array_agg(pid) FROM pg_stat_activity
+                 WHERE datname = current_database() AND backend_type = 'client backend'"""
+    return await cpu_share([psutil.Process(pid) for pid in await value(app, clients)], seconds)

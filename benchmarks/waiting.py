@@ -7,13 +7,12 @@ from itertools import pairwise
 from statistics import median
 from time import monotonic
 
-import psutil
 import uvloop
 
 from queuety_async import Job, Next, Queuety, current_job
 from queuety_async.middleware import RateLimited, WithoutOverlapping
 
-from .fleet import cpu_share, fresh_app, megabytes, until, value, workers
+from .fleet import database_share, fresh_app, megabytes, until, value, workers
 from .harness import server
 
 MODULE = "benchmarks.waiting"
@@ -72,19 +71,16 @@ async def backlog(stack: AsyncExitStack, dsn: str, jobs: int, keys: int) -> asyn
     app = await stack.enter_async_context(fresh_app(dsn))
     (worker,) = await stack.enter_async_context(workers(app, MODULE))
     empty_latency, empty_memory = await start_latency(app), megabytes(worker)
-    await app.dispatch_many(Limited(5, 60, n % keys) for n in range(jobs))
+    refs = await app.dispatch_many(Limited(5, 60, n % keys) for n in range(jobs))
     began = monotonic()
-    await until(app, "SELECT NOT EXISTS (SELECT FROM queuety.live WHERE status = 'pending' AND losses < 2)", 0.5)
+    await until(app, f"SELECT status = 'waiting' FROM queuety.live WHERE id = {refs[-1].id}", 0.02)
     parked_in = monotonic() - began
     urgent = await app.dispatch(Limited(5, 60), priority=1)
-    pids = await value(
-        app,
-        "SELECT array_agg(pid) FROM pg_stat_activity WHERE datname = current_database() AND backend_type ~ 'client'",
-    )
-    busy = await cpu_share([psutil.Process(pid) for pid in pids], 10)
+    busy = await database_share(app, 10)
     claims = await value(app, "SELECT avg(claims) FROM queuety.jobs WHERE name = 'limited'")
     print(
-        f"{jobs:,} jobs on {keys:,} keys: parked in {parked_in:.1f} s, {claims:.3f} claims each, "
+        f"{jobs:,} jobs on {keys:,} keys: parked in {parked_in:.1f} s ({jobs / parked_in:,.0f}/s), "
+        f"{claims:.3f} claims each, "
         f"database {busy:.1%} of a core; an unrelated job starts in {await start_latency(app):.1f} ms "
         f"({empty_latency:.1f} when empty); worker {megabytes(worker):.0f} MB ({empty_memory:.0f} when empty)"
     )
@@ -117,15 +113,14 @@ async def limit_size(dsn: str) -> None:
     async with fresh_app(dsn) as app, workers(app, MODULE):
         small, large = TimedLimit(10, 1), TimedLimit(1_000_000, 86_400)
         await (await large.dispatch()).result()
+        await asyncio.sleep(1)  # The charges below fall within this second.
         # The worst case: 900,000 of the day's slots were used one at a time, so that each has a row.
         await value(
             app,
-            """WITH gate AS (UPDATE queuety.gates SET total = total + 900000 RETURNING id, visited_at)
-               INSERT INTO queuety.counts SELECT id, visited_at + 80000 + n / 1e3, n - 1
-               FROM gate, generate_series(1, 900000) n""",
+            """WITH gate AS (UPDATE queuety.gates SET used = used + 900000 RETURNING id, frees_at)
+               INSERT INTO queuety.charges (gate, expires_at, amount)
+               SELECT id, frees_at + n / 1e6, 1 FROM gate, generate_series(1, 900000) n""",
         )
-        await value(app, "UPDATE queuety.counts SET total_before = 900000 WHERE total_before = 0 AND expires_at = "
-                         "(SELECT max(expires_at) FROM queuety.counts)")  # fmt: skip
         times = []
         for job in [small, large] * 50:
             await asyncio.sleep(0.06)

@@ -14,7 +14,7 @@ from time import monotonic
 
 from .wire import Head, LaneClaim
 
-LANES_PER_CLAIM = 128
+LANES_PER_CLAIM = 64
 # A head that is due and was not claimed is locked, perhaps for long. It is tried again after this many seconds.
 LOCKED_PAUSE = 0.005
 
@@ -48,7 +48,13 @@ class Turns:
     def __len__(self) -> int:
         return len(self.new) + len(self.old)
 
-    def take(self) -> Lane:
+    def take(self, count: int) -> list[Lane]:
+        # When thousands of lanes have become due together, the latest to follow them must not wait for them all.
+        while len(self) > LANES_PER_CLAIM and len(self.new) > (count + 1) // 2:
+            self.old.append(self.new.popleft())
+        return [self._take_one() for _ in range(count)]
+
+    def _take_one(self) -> Lane:
         source = self.new if self.new and (self._new_is_next or not self.old) else self.old
         self._new_is_next = source is self.old
         return source.popleft()
@@ -95,7 +101,7 @@ class Lanes:
                 turns = levels[priority]
                 is_shared = len(turns) > 1
                 count = min(len(turns), wanted, LANES_PER_CLAIM - len(claims))
-                claims += [self._claim_from(turns.take(), wanted // count) for _ in range(count)]
+                claims += [self._claim_from(lane, wanted // count) for lane in turns.take(count)]
                 if not turns:
                     del levels[priority]
                 # Tenants have quotas, so they may have more jobs than they give, and a lower priority must wait.
