@@ -1,9 +1,11 @@
-"""Tells any number of waiters when their jobs end, on one connection."""
+"""Tells any number of waiters when their jobs, chains or batches end, on one connection."""
 
 from __future__ import annotations
 
 import asyncio
 from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from typing import NamedTuple
 
 import asyncpg
 import msgspec
@@ -21,6 +23,55 @@ POLL_OTHERWISE = 0.25
 BATCH = 1000
 
 
+class Subject(NamedTuple):
+    """A kind of thing that can be awaited.
+
+    Notifications under `topic` give a range of ids. `query` takes ids, and returns a row for each that has ended.
+    The row's first column is the id.
+    """
+
+    topic: str
+    query: str
+
+
+JOBS = Subject("finished", "endings")
+
+
+class _Waiters:
+    """The futures that wait for one subject, and the ids that are to be looked up next."""
+
+    def __init__(self) -> None:
+        self.futures: dict[int, set[asyncio.Future[asyncpg.Record]]] = {}
+        self.to_check: set[int] = set()
+        self._sorted_ids: list[int] = []
+
+    def add(self, id: int, future: asyncio.Future[asyncpg.Record]) -> None:
+        if id not in self.futures:
+            self.futures[id] = set()
+            insort(self._sorted_ids, id)
+        self.futures[id].add(future)
+        self.to_check.add(id)
+
+    def remove(self, id: int, future: asyncio.Future[asyncpg.Record]) -> None:
+        self.futures[id].remove(future)
+        if not self.futures[id]:
+            del self.futures[id], self._sorted_ids[bisect_left(self._sorted_ids, id)]
+
+    def between(self, low: int, high: int) -> list[int]:
+        return self._sorted_ids[bisect_left(self._sorted_ids, low) : bisect_right(self._sorted_ids, high)]
+
+    def resolve(self, row: asyncpg.Record) -> None:
+        for future in self.futures.get(row[0], ()):
+            if not future.done():
+                future.set_result(row)
+
+    def fail_all(self, error: Exception) -> None:
+        for futures in self.futures.values():
+            for future in futures:
+                if not future.done():
+                    future.set_exception(error)
+
+
 class ResultWaiter:
     """A notification gives the range of ids that ended; the awaited ones within it are then looked up."""
 
@@ -28,32 +79,26 @@ class ResultWaiter:
         self._db = db
         self._connection = db.connection(direct=True)
         self._listens_on: asyncpg.Connection | None = None
-        self._waiters: dict[int, set[asyncio.Future[asyncpg.Record]]] = {}
-        self._ids: list[int] = []  # the keys of _waiters, sorted
-        self._to_check: set[int] = set()
+        self._waiters: defaultdict[Subject, _Waiters] = defaultdict(_Waiters)
         self._poll: asyncio.TimerHandle | None = None
         self._batcher = Batcher(self._check)
-        # Apart, since starting to listen waits for any open transaction that has finished a job.
+        # Starting to listen waits for any open transaction that has finished a job, so it has a task of its own.
         self._listener = Batcher(self._connect)
 
     @property
     def _listening(self) -> bool:
         return self._listens_on is not None and not self._listens_on.is_closed()
 
-    async def wait(self, id: int) -> asyncpg.Record:
+    async def wait(self, id: int, subject: Subject = JOBS) -> asyncpg.Record:
+        """Wait, through any outage, for the row that the subject's query gives once this id has ended."""
         future: asyncio.Future[asyncpg.Record] = asyncio.get_running_loop().create_future()
-        if id not in self._waiters:
-            self._waiters[id] = set()
-            insort(self._ids, id)
-        self._waiters[id].add(future)
-        self._to_check.add(id)
+        waiters = self._waiters[subject]
+        waiters.add(id, future)
         self._batcher.wake()
         try:
             return await future
         finally:
-            self._waiters[id].remove(future)
-            if not self._waiters[id]:
-                del self._waiters[id], self._ids[bisect_left(self._ids, id)]
+            waiters.remove(id, future)
 
     async def close(self) -> None:
         await asyncio.gather(self._batcher.stop(), self._listener.stop())
@@ -63,21 +108,15 @@ class ResultWaiter:
         self._fail_all(ConfigurationError("the app was closed while this result was awaited"))
 
     def _fail_all(self, error: Exception) -> None:
-        for futures in self._waiters.values():
-            for future in futures:
-                if not future.done():
-                    future.set_exception(error)
+        for waiters in self._waiters.values():
+            waiters.fail_all(error)
 
     async def _check(self) -> None:
         if not self._listening and not self._db.direct.pooled and self._listener.is_idle:
             self._listener.wake()
         try:
-            while self._to_check:
-                ids = [self._to_check.pop() for _ in range(min(BATCH, len(self._to_check)))]
-                for row in await self._db.fetch("endings", ids):
-                    for future in self._waiters.get(row[0], ()):
-                        if not future.done():
-                            future.set_result(row)
+            for subject, waiters in list(self._waiters.items()):
+                await self._look_up(subject, waiters)
         except DatabaseError as error:
             log.debug("cannot check on awaited jobs: %s", error)
         except ConfigurationError as error:
@@ -85,6 +124,12 @@ class ResultWaiter:
         if self._poll is None:
             delay = POLL_WHILE_LISTENING if self._listening else POLL_OTHERWISE
             self._poll = asyncio.get_running_loop().call_later(delay, self._check_all)
+
+    async def _look_up(self, subject: Subject, waiters: _Waiters) -> None:
+        ids, waiters.to_check = list(waiters.to_check), set()
+        for start in range(0, len(ids), BATCH):
+            for row in await self._db.fetch(subject.query, ids[start : start + BATCH]):
+                waiters.resolve(row)
 
     async def _connect(self) -> None:
         try:
@@ -104,15 +149,17 @@ class ResultWaiter:
         self._check_all()
 
     def _notified(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
-        low, high = msgspec.json.decode(read_message(str(payload)).data)
-        if ids := self._ids[bisect_left(self._ids, low) : bisect_right(self._ids, high)]:
-            self._to_check.update(ids)
-            self._batcher.wake()
+        message = read_message(str(payload))
+        for subject, waiters in self._waiters.items():
+            if subject.topic == message.topic and (ids := waiters.between(*msgspec.json.decode(message.data))):
+                waiters.to_check.update(ids)
+                self._batcher.wake()
 
     def _check_all(self, _connection: object = None) -> None:
         if self._poll is not None:
             self._poll.cancel()
             self._poll = None
-        if self._ids:
-            self._to_check.update(self._ids)
-            self._batcher.wake()
+        for waiters in self._waiters.values():
+            if waiters.futures:
+                waiters.to_check.update(waiters.futures)
+                self._batcher.wake()

@@ -103,8 +103,8 @@ class Batch(Flow):
     """Jobs that run side by side, with callbacks that are each dispatched at most once.
 
     `catch` is dispatched when a job is first buried, `then` when every job has completed or been skipped, and
-    `finally_` when every job has ended in any way. A burial cancels the jobs that are not running,
-    unless `allow_failures` is true: then they go on, and `then` is dispatched however they end.
+    `finally_` when every job has ended in any way. A burial cancels the jobs that have not begun, and retrying it
+    brings them back. With `allow_failures` they go on instead, and `then` is dispatched however they end.
     """
 
     kind = "batch"

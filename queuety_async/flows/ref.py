@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -14,9 +13,12 @@ from typing import Any, cast
 import msgspec
 
 from ..client.ref import JobRef, Source
+from ..client.results import Subject
 from ..core.checks import MAX_ID, Duration, seconds_of, whole_number
 from ..core.context import current_job
-from ..core.errors import DatabaseError, QueuetyError
+from ..core.errors import QueuetyError
+
+_FLOWS = Subject("flows", "flow_endings")
 
 
 class FlowNotFound(QueuetyError, LookupError):
@@ -103,15 +105,14 @@ class FlowRef:
         Raises `TimeoutError` after `timeout` seconds, which leaves the jobs alone.
         """
         seconds = None if timeout is None else seconds_of("timeout", timeout)
-        pause = 0.005
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout(seconds):
-                while True:
-                    with suppress(DatabaseError):
-                        if (info := await self.info()).status != FlowStatus.RUNNING:
-                            return info
-                    await asyncio.sleep(pause := min(pause * 1.5, 0.25))
-        raise TimeoutError(f"chain or batch {self.id} did not finish within {seconds:g} s")
+                row = await self._app.results.wait(self.id, _FLOWS)
+        except TimeoutError:
+            raise TimeoutError(f"chain or batch {self.id} did not finish within {seconds:g} s") from None
+        if row["status"] is None:
+            raise self._not_found()
+        return _info_of(row)
 
     async def cancel(self) -> bool:
         """Cancel all of its unfinished jobs, running ones too. Returns false if it had already finished."""
@@ -149,5 +150,8 @@ async def recent_flows(app: Source, *, limit: int = 50, before: int | None = Non
 
 
 async def _read(app: Source, lowest: int, highest: int, limit: int) -> list[FlowInfo]:
-    rows = await app.db.fetch("flows", lowest, highest, limit)
-    return [msgspec.convert({**row, "callbacks": msgspec.json.decode(row["callbacks"])}, FlowInfo) for row in rows]
+    return [_info_of(row) for row in await app.db.fetch("flows", lowest, highest, limit)]
+
+
+def _info_of(row: Any) -> FlowInfo:
+    return msgspec.convert({**row, "callbacks": msgspec.json.decode(row["callbacks"])}, FlowInfo)

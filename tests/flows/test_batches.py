@@ -146,7 +146,7 @@ async def test_a_batch_too_large_for_one_step_is_stopped_in_several(app, journal
     await app.worker(concurrency=1).drain()
     info = await ref.info()
     assert (info.unfinished, called(journal)) == (0, ["finally"])
-    assert info.cancelled > 20_000
+    assert (info.completed, info.cancelled + info.buried) == (0, 21_001)
 
 
 async def test_an_empty_batch_finishes_at_once(app, journal):
@@ -283,7 +283,7 @@ async def test_a_batch_outlives_its_pruned_jobs_until_its_callbacks_are_pruned(a
     await app.worker().drain()
     assert journal("then")[0]["seen"] == ["completed", 2, 0, 0, 0]
     await app.db.fetch("prune_history", 0)
-    for table in ("flows", "flow_spans", "flow_callbacks", "flow_news"):
+    for table in ("flows", "flow_spans", "flow_callbacks", "flow_changes"):
         assert await sql(app, f"SELECT * FROM queuety.{table}") == []
     for method in (ref.info, ref.wait, ref.cancel, ref.job_ids):
         with pytest.raises(FlowNotFound):

@@ -1,26 +1,15 @@
 -- What an operator does to jobs and limits.
 
--- A job keeps its claims counter, so that a run from before its burial still cannot record an outcome. It takes its
--- unique key back, so it is not retried while it has an unfinished twin. It no longer expires.
+-- Runs again those of the jobs that have one of these statuses. Of a chain's jobs it takes only a buried one.
 CREATE FUNCTION queuety.retry(ids bigint[], statuses text[], OUT retried bigint[])
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
-    WITH back AS (
-        INSERT INTO queuety.live (
-            id, created_at, run_at, max_attempts, claims, priority, name, queue, payload, errors, trace, context, tenant,
-            order_key, block_on_burial, retry_for, unique_key, place, status)
-        SELECT id, created_at, statement_timestamp(), max_attempts, claims, priority, name, queue, payload, errors, trace,
-               context, tenant, order_key, block_on_burial, retry_for, unique_key, queuety.first_place(order_key),
-               queuety.status_in(queuety.first_place(order_key))
-        FROM (SELECT * FROM queuety.history h WHERE id = ANY (ids) AND status = ANY (statuses)
-                AND (status = 'buried'
-                     OR (SELECT kind FROM queuety.flows WHERE id = queuety.flow_of(h.id)) IS DISTINCT FROM 'chain')
-              ORDER BY id FOR UPDATE) jobs
-        ON CONFLICT DO NOTHING RETURNING id
-    )
-    SELECT coalesce(array_agg(id), '{}') INTO retried FROM back;
-    DELETE FROM queuety.history WHERE id = ANY (retried);
-    PERFORM queuety.announce(retried);
+    retried := queuety.restore(ARRAY(
+        SELECT id FROM queuety.history h
+        WHERE id = ANY (ids) AND status = ANY (statuses)
+          AND (status = 'buried'
+               OR (SELECT kind FROM queuety.flows WHERE id = queuety.flow_of(h.id)) IS DISTINCT FROM 'chain')
+        ORDER BY id FOR UPDATE), false);
 END $$;
 
 -- Lets the jobs of an order key go on past the buried one that blocks them. Returns whether one did.

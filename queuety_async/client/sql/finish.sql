@@ -89,13 +89,20 @@ BEGIN
     xact := pg_current_xact_id_if_assigned();
 END $$;
 
+-- Tells client/results.py that jobs or flows in this range of ids have ended.
+CREATE FUNCTION queuety.notify_waiters(topic text, low bigint, high bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    -- Whoever awaits results holds this lock, shared. NOTIFY serialises commits, so it is spared otherwise.
+    IF queuety.is_using_outbox() OR NOT pg_try_advisory_xact_lock(queuety.lock_space('queuety.history'), 0) THEN
+        PERFORM queuety.notify('results', topic, json_build_array(low, high)::text);
+    END IF;
+END $$;
+
 CREATE FUNCTION queuety.on_finished() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO queuety.job_counts (queue, status, n) SELECT queue, status, count(*) FROM finished GROUP BY 1, 2;
-    -- Whoever awaits results holds this lock, shared. NOTIFY serialises commits, so it is spared otherwise.
-    IF FOUND AND (queuety.is_using_outbox() OR NOT pg_try_advisory_xact_lock(queuety.lock_space('queuety.history'), 0))
-    THEN
-        PERFORM queuety.notify('results', 'finished', json_build_array(min(id), max(id))::text) FROM finished;
+    IF FOUND THEN
+        PERFORM queuety.notify_waiters('finished', min(id), max(id)) FROM finished;
     END IF;
     RETURN NULL;
 END $$;

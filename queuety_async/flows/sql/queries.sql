@@ -9,12 +9,15 @@ SELECT * FROM queuety.cancel_flow($1)
 SELECT queuety.flow_of($1)
 
 -- name: flows
--- The newest $3 with ids from $1 to $2.
-SELECT id, kind, name, queuety.flow_status(f) AS status, total, completed, skipped, buried, cancelled, allow_failures,
-       (SELECT coalesce(json_object_agg(callback, last_job ORDER BY last_job), '{}')::text FROM queuety.flow_spans
-        WHERE flow = f.id AND callback IS NOT NULL) AS callbacks,
-       created_at, finished_at
-FROM queuety.flows f WHERE id BETWEEN $1 AND $2 ORDER BY id DESC LIMIT $3
+-- It returns the newest $3 with ids from $1 to $2.
+SELECT i.* FROM (SELECT id FROM queuety.flows WHERE id BETWEEN $1 AND $2 ORDER BY id DESC LIMIT $3) f,
+     queuety.flow_info(f.id) i
+ORDER BY i.id DESC
+
+-- name: flow_endings
+-- It leaves out the flows that are running. A flow that is not there comes back with no status.
+SELECT wanted, i.* FROM unnest($1::bigint[]) wanted LEFT JOIN queuety.flow_info(wanted) i ON true
+WHERE i.status IS DISTINCT FROM 'running'
 
 -- name: flow_jobs
 SELECT job FROM (SELECT * FROM queuety.flow_spans WHERE flow = $1 AND callback IS NULL AND last_job > $2

@@ -93,7 +93,7 @@ BEGIN
         picked := picked || from_lanes;
     END IF;
     IF picked <> '{}' THEN
-        runs := queuety.claim(me.id::int, picked);
+        runs := queuety.claim(me.id::int, queuety.mark_stopped_members(picked));
     END IF;
 END $$;
 
@@ -177,6 +177,7 @@ BEGIN
         SELECT array_agg(id) FROM (
             SELECT id FROM queuety.live WHERE expires_at <= statement_timestamp() AND status <> 'processing'
             ORDER BY expires_at LIMIT 2000 FOR UPDATE SKIP LOCKED) expired), 'skipped', 'it expired before it could start'));
+    has_more := queuety.continue_flows() OR has_more;
     SELECT l.last_lane, l.heads INTO last_lane, heads FROM queuety.find_lanes(me, last_lane) l;
     heads_at := queuety.to_micros(clock_timestamp());
     has_suspects := EXISTS (SELECT FROM queuety.due_suspects(me));
