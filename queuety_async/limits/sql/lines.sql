@@ -47,13 +47,15 @@ END $$;
 
 -- Gives lines their next turns. A line goes behind its tenant's other lines at its gate, by the cost of its first job
 -- and by what it has been served beyond the job that earned its last turn. So tenants share a gate equally, by cost,
--- however many lines each has, and a tenant's lines share what it gets.
+-- however many lines each has, and a tenant's lines share what it gets. A line that joins, which has no surcharge,
+-- starts at the gate's turn. One that has fallen behind that may catch up by as much as the gate's capacity.
 CREATE FUNCTION queuety.send_to_back(ids bigint[], surcharges bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE queuety.lines SET turn = next.turn
     FROM (SELECT w.id,
-                 greatest((g).turn, (SELECT max(turn) FROM queuety.lines
-                                     WHERE gate = (l).gate AND priority = (l).priority AND tenant = (l).tenant))
+                 greatest((g).turn - CASE WHEN surcharge IS NULL THEN 0 ELSE coalesce(queuety.capacity_of(l), 1000) END,
+                          (SELECT max(turn) FROM queuety.lines
+                           WHERE gate = (l).gate AND priority = (l).priority AND tenant = (l).tenant))
                  + sum(coalesce(surcharge, 0) + greatest(queuety.cost_of(l), 1))
                    OVER (PARTITION BY (l).gate, (l).priority, (l).tenant ORDER BY n) AS turn
           FROM unnest(ids, surcharges) WITH ORDINALITY w(id, surcharge, n), queuety.find_line(w.id),

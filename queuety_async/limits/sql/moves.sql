@@ -95,7 +95,7 @@ BEGIN
     PERFORM queuety.reserve(me, moved);
 
     UPDATE queuety.gates g SET turn = served.turn
-    FROM (SELECT gate, max(turn) AS turn FROM unnest(moves) WHERE was_served GROUP BY gate) served,
+    FROM (SELECT gate, min(turn) AS turn FROM unnest(moves) WHERE was_served GROUP BY gate) served,
          queuety.find_gate(served.gate) found
     WHERE g.ctid = found.address AND g.turn < served.turn;
 
@@ -115,6 +115,15 @@ BEGIN
             SELECT id, state, lapses_at FROM queuety.lines WHERE gate = w.id AND state <> 'shelved'
             ORDER BY priority DESC, turn, id LIMIT 8) first
         WHERE state = 'offered' AND lapses_at <= me.clock));
+END $$;
+
+-- Puts the first shelved lines that this process has slots for back in their turns, so that no later one overtakes them.
+CREATE FUNCTION queuety.unshelve(me queuety.process, at_gates bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE queuety.lines SET state = 'waiting' WHERE me.slots > 0 AND id = ANY (ARRAY(
+        SELECT first.id FROM unnest(at_gates) w(id), LATERAL (
+            SELECT id FROM queuety.lines l WHERE gate = w.id AND state = 'shelved' AND queuety.can_run(me, l)
+            ORDER BY priority DESC, turn LIMIT me.slots) first));
 END $$;
 
 -- The lines that have room and that this process could run, by priority and then from the longest neglected.

@@ -37,7 +37,8 @@ BEGIN
     FROM (SELECT front, queuety.room_for_line(me, g, queuety.capacity_of(front), queuety.cost_of(front)) AS room
           FROM (SELECT DISTINCT unnest(at_gates) AS id) w, queuety.find_gate(w.id), queuety.front_line(w.id) OFFSET 0) open,
     LATERAL (
-        SELECT *, (front).turn + (room / sum(1.0 / siblings) OVER ())::bigint AS horizon, sum(1.0 / siblings) OVER () AS tenants
+        SELECT *, sum(1.0 / siblings) OVER () AS tenants,
+               (front).turn + (room / sum(1.0 / siblings) OVER ())::bigint AS horizon
         FROM (SELECT *, count(*) OVER (PARTITION BY tenant) AS siblings, row_number() OVER (ORDER BY turn, id) AS rank
               FROM (SELECT id, priority, tenant, turn, greatest(queuety.cost_of(l), 1) AS cost FROM queuety.lines l
                     WHERE gate = (front).gate AND state <> 'shelved' AND priority = (front).priority
@@ -149,7 +150,7 @@ DECLARE
 BEGIN
     grants := '[]';
     jobs := '{}';
-    PERFORM queuety.lapse_offers(me, at_gates), queuety.refresh_gates(at_gates, me.clock);
+    PERFORM queuety.lapse_offers(me, at_gates), queuety.unshelve(me, at_gates), queuety.refresh_gates(at_gates, me.clock);
     WHILE at_gates <> '{}' AND spare <= 512 LOOP
         picked := queuety.pick_lines(me, at_gates, spare);
         needed := ARRAY(SELECT DISTINCT unnest((l).gates) FROM unnest(picked.ids) id, queuety.find_line(id));

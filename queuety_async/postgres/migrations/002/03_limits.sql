@@ -101,7 +101,7 @@ CREATE TABLE queuety.lines (
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_cost_delay = 1);
 CREATE INDEX lines_in_turn ON queuety.lines (gate, priority DESC, turn, id) WHERE state <> 'shelved';
 CREATE INDEX lines_of_tenant ON queuety.lines (gate, priority, tenant, turn);
-CREATE INDEX lines_shelved ON queuety.lines (gate) WHERE state = 'shelved';
+CREATE INDEX lines_shelved ON queuety.lines (gate, priority DESC, turn) WHERE state = 'shelved';
 CREATE INDEX lines_with_room ON queuety.lines (priority DESC, lapses_at) WHERE state <> 'waiting';
 CREATE INDEX lines_reserving ON queuety.lines (reserved_until) WHERE reserved_until IS NOT NULL;
 CREATE INDEX lines_of_caller ON queuety.lines (caller) WHERE caller IS NOT NULL;
