@@ -102,6 +102,7 @@ LANGUAGE sql IMMUTABLE AS $$
         -- is reserved for another.
         CASE WHEN front.state = 'offered' AND front.lapses_at > clock THEN front.lapses_at
              WHEN g.span IS NOT NULL AND g.frees_at <= clock THEN clock
+             WHEN queuety.cost_of(front) > g.override THEN clock + 0.02
              WHEN queuety.room(g, queuety.capacity_of(front), queuety.cost_of(front), clock) >= queuety.cost_of(front)
                  THEN clock + 0.02 END)
 $$;

@@ -150,7 +150,7 @@ DECLARE
 BEGIN
     grants := '[]';
     jobs := '{}';
-    PERFORM queuety.lapse_offers(me, at_gates), queuety.unshelve(me, at_gates), queuety.refresh_gates(at_gates, me.clock);
+    PERFORM queuety.evict_oversized(at_gates), queuety.lapse_offers(me, at_gates), queuety.unshelve(me, at_gates), queuety.refresh_gates(at_gates, me.clock);
     WHILE at_gates <> '{}' AND spare <= 512 LOOP
         picked := queuety.pick_lines(me, at_gates, spare);
         needed := ARRAY(SELECT DISTINCT unnest((l).gates) FROM unnest(picked.ids) id, queuety.find_line(id));
