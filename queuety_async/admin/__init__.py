@@ -1,6 +1,7 @@
 """Administration: what the command line and the dashboard show and do, as a Python API."""
 
-from .api import Admin, NotFound
+from .api import Admin
+from .base import NotFound
 from .records import Holder, JobDetail, JobPage, JobSummary, Limit, LimitPage, QueueInfo, Throughput, WorkerInfo
 
 __all__ = [

@@ -9,32 +9,25 @@ from typing import Any
 
 import msgspec
 
-from ..app import Queuety
-from ..core.checks import MAX_COUNT, MAX_ID, Duration, key_of, name_of, printable, seconds_of, whole_number
-from ..core.errors import QueuetyError
-from ..core.gates import Gate
+from ..core.checks import MAX_ID, Duration, name_of, seconds_of, whole_number
 from ..core.info import Status
 from ..flows import FlowInfo, flow_of, recent_flows
 from ..schedules import ScheduleInfo, list_schedules
 from ..worker.session import SILENCE
-from .records import JobDetail, JobPage, JobSummary, Limit, LimitPage, QueueInfo, Throughput, WorkerInfo
-from .scans import Scans
+from .base import NotFound
+from .limits import LimitsAdmin
+from .records import JobDetail, JobPage, JobSummary, QueueInfo, Throughput, WorkerInfo
 
 BATCH = 1000
 MAX_PAGE = 10_000
 PREVIEW = 200
-SEARCH_TIMEOUT = 120
 RETRYABLE = [Status.BURIED, Status.CANCELLED, Status.SKIPPED]
 CANCELLED = "cancelled on request"
 
 _Filter = tuple[Status | None, str | None, str | None, float | None]
 
 
-class NotFound(QueuetyError, LookupError):
-    """No queue or throttle has this name."""
-
-
-class Admin:
+class Admin(LimitsAdmin):
     """Reads and changes the jobs of an open app.
 
     With `polling`, a reading of `queues`, `jobs` or `limits` that was costly is reused for up to 15 s,
@@ -44,10 +37,6 @@ class Admin:
     if it has not, was dispatched. A bad one raises `ValueError`, and an unknown queue `NotFound`.
     Bulk actions commit a thousand jobs at a time. Any method may raise `DatabaseError`.
     """
-
-    def __init__(self, app: Queuety, *, polling: bool = False) -> None:
-        self.app = app
-        self._scans = Scans(self._search, reuse=polling)
 
     async def queues(self) -> list[QueueInfo]:
         """Every queue that has jobs, is paused or is named by a worker, in order of name."""
@@ -126,11 +115,6 @@ class Admin:
         """The workers as of their last heartbeat, oldest first."""
         return [WorkerInfo(*row) for row in await self.app.db.fetch("admin_workers", SILENCE)]
 
-    async def limits(self, *, search: str = "", limit: int = 100, offset: int = 0) -> LimitPage:
-        """The rate limits, throttles and locks in use, or those whose kind or key contains `search`."""
-        page = whole_number("limit", limit, 1, MAX_COUNT), whole_number("offset", offset, 0)
-        return await self._limits(None, printable(search), *page)
-
     async def retry(self, ids: Iterable[int]) -> list[int]:
         """Run buried, cancelled or skipped jobs again, with fresh attempts. Returns the ids that were retried.
 
@@ -193,35 +177,14 @@ class Admin:
         """Let the jobs of an `in_order` key go on past the buried one that blocks them. Returns false if none does."""
         return bool((await self._act("admin_unblock", name_of("key", key)))[0][0])
 
-    async def reset_throttle(self, key: str) -> None:
-        """Forget a throttle's exceptions and wake its waiters. `key` is its own, or as shown. Raises `NotFound`."""
-        gate = Gate("ThrottlesExceptions", key_of("key", key))
-        ((found,),) = await self._act("admin_reset_throttle", gate.id, printable(key, MAX_COUNT))
-        if not found:
-            raise NotFound(f"no throttle in use has the key '{printable(key, 300)}'")
-
     async def _page(self, ids: list[int], limit: int) -> JobPage:
         rows = await self.app.db.fetch("admin_jobs", ids[:limit], PREVIEW)
         jobs = [msgspec.convert(dict(row), JobSummary) for row in rows]
         return JobPage(jobs, ids[limit - 1] if len(ids) > limit else None)
 
-    async def _limits(self, gate: int | None, search: str, limit: int, offset: int) -> LimitPage:
-        rows = await self._scans.fetch("admin_limits", gate, search, limit, offset)
-        limits = [msgspec.convert({**row, "holders": msgspec.json.decode(row["holders"])}, Limit) for row in rows]
-        return LimitPage(limits, rows[0]["total"] if rows else 0)
-
     async def _check_queue(self, queue: str | None) -> None:
         if queue is not None and not (await self.app.db.fetch("admin_has_queue", queue))[0][0]:
             raise NotFound(f"there is no queue {queue!r}: no job or worker names it")
-
-    async def _search(self, query: str, *args: Any) -> list[Any]:
-        return await self.app.db.fetch(query, *args, timeout=SEARCH_TIMEOUT)
-
-    async def _act(self, query: str, *args: Any) -> list[Any]:
-        try:
-            return await self.app.db.fetch(query, *args)
-        finally:
-            self._scans.forget()
 
     async def _act_on_ids(self, ids: Iterable[int], query: str, *args: Any) -> list[int]:
         wanted = sorted({whole_number("a job's id", id, 0, MAX_ID) for id in ids})

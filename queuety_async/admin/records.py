@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Literal
 
 from ..core.gates import rule_in_words
 from ..core.info import JobInfo, Status
@@ -75,7 +76,7 @@ class Holder:
 
 @dataclass(frozen=True)
 class Limit:
-    """A rate limit (it has a `window`), a throttle (it has a `decay`) or a lock. `kind` names its middleware.
+    """A rate limit (it has a `window`), a throttle (it has a `decay`) or another guard, named by `kind`.
 
     `used`, out of `capacity`, counts starts in the window, exceptions, or slots held. `opens_in` is None
     if it has room, or if nothing but a holder's finishing will make room.
@@ -91,6 +92,16 @@ class Limit:
     waiters: int
     opens_in: float | None
     is_full: bool
+    state: Literal["admitting", "full", "paused", "tripped", "probing", "probation"] = "admitting"
+    """It is `paused` at an API's request, and `tripped` as a throttle or an open breaker that admits nobody. Then a
+    breaker is `probing`, one call at a time. Either is on `probation` while it holds the backlog to a few at a time."""
+    declared: int | None = None
+    """The code's `max`, once that has been used. `capacity` is the `override` if there is one, and otherwise this."""
+    override: int | None = None
+    rate: float | None = None
+    """What an adaptive limit has learned to allow in each window."""
+    failure_rate: float | None = None
+    """The share of failures at which a breaker opens."""
 
     @property
     def is_throttle(self) -> bool:
@@ -99,7 +110,15 @@ class Limit:
     @property
     def rule(self) -> str:
         """Its setting in words, such as "5 per 60 s"."""
-        return rule_in_words(self.capacity, self.window, self.decay)
+        if self.failure_rate is not None:
+            return f"under {100 * self.failure_rate:g}% failures in {self.window:g} s"
+        words = rule_in_words(self.capacity, self.window, self.decay)
+        if self.override is not None:
+            code = "not used yet" if self.declared is None else f"the code says {self.declared:,}"
+            words += f" (overridden; {code})"
+        if self.rate is not None and self.rate < (self.capacity or 0):
+            words += f", adapted to {round(self.rate, 1):,.10g}"
+        return words
 
 
 @dataclass(frozen=True)

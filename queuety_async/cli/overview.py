@@ -71,17 +71,51 @@ def workers(as_json: bool, **database: Any) -> None:
 @click.command()
 @click.argument("search", default="")
 @click.option("--limit", "-n", type=int, help="How many to show. [default: 100; as JSON, all]")
+@click.option("--override", type=(str, int), metavar="KEY MAX", help="Use MAX in place of the code's, until removed.")
+@click.option("--remove-override", metavar="KEY", help="Go back to the code's max.")
+@click.option("--reopen", metavar="KEY", help="End this key's pauses, and forget its failures and any learned rate.")
 @click.option("--reset", metavar="KEY", help="Forget this throttle's exceptions, and wake its waiters.")
+@click.option("--kind", help="The middleware to act on, such as ConcurrencyLimited, if the key does not tell.")
+@click.option("--window", type=float, metavar="SECONDS", help="The rate limit to override, if the key does not tell.")
 @json_option
 @database_options
-def limits(search: str, limit: int | None, reset: str | None, as_json: bool, **database: Any) -> None:
-    """Show rate limits, throttles and locks, or reset a throttle.
+def limits(
+    search: str,
+    limit: int | None,
+    override: tuple[str, int] | None,
+    remove_override: str | None,
+    reopen: str | None,
+    reset: str | None,
+    kind: str | None,
+    window: float | None,
+    as_json: bool,
+    **database: Any,
+) -> None:
+    """Show limits, throttles, breakers and locks, or change one.
 
     Those with the most waiters come first. SEARCH is any part of a key or of a middleware's name.
     """
-    if reset is not None:
+    if sum(action is not None for action in (override, remove_override, reopen, reset, search or None)) > 1:
+        raise click.ClickException("give only one of SEARCH, --override, --remove-override, --reopen and --reset")
+    if override is not None:
+        it = ask(lambda admin: admin.override_limit(*override, kind=kind, window=window), **database)
+        click.echo(f"{it.kind} '{it.key}' now allows {it.rule}.")
+    elif remove_override is not None:
+        had_one = ask(lambda admin: admin.remove_override(remove_override, kind=kind, window=window), **database)
+        click.echo(f"{'Removed the' if had_one else 'There was no'} override on '{printable(remove_override)}'.")
+    elif window is not None or (kind is not None and reopen is None):
+        raise click.ClickException("--kind and --window go with --override and --remove-override, --kind with --reopen")
+    elif reopen is not None:
+        ask(lambda admin: admin.reopen(reopen, kind=kind), **database)
+        click.echo(f"Reopened '{printable(reopen)}'.")
+    elif reset is not None:
         ask(lambda admin: admin.reset_throttle(reset), **database)
-        return click.echo(f"Reset the throttle '{printable(reset)}'.")
+        click.echo(f"Reset the throttle '{printable(reset)}'.")
+    else:
+        show_limits(search, limit, as_json, database)
+
+
+def show_limits(search: str, limit: int | None, as_json: bool, database: dict[str, Any]) -> None:
     wanted = limit if limit is not None else 1_000_000 if as_json else 100
     page = ask(lambda admin: admin.limits(search=search, limit=wanted), **database)
     if as_json:
@@ -100,9 +134,11 @@ def holders(limit: Limit) -> str | None:
 
 def opening(limit: Limit) -> str:
     if limit.opens_in is None:
-        return "when a job ends" if limit.is_full else "open"
-    is_lock = limit.window is None and limit.decay is None
-    return f"{'within' if is_lock else 'in'} {span(limit.opens_in)}"
+        when = "when a job ends" if limit.is_full else "open"
+    else:
+        is_lock = limit.window is None and limit.decay is None and limit.state == "full"
+        when = f"{'within' if is_lock else 'in'} {span(limit.opens_in)}"
+    return when if limit.state in ("admitting", "full") else f"{when} ({limit.state})"
 
 
 @click.command()

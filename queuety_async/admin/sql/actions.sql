@@ -1,4 +1,4 @@
--- What an operator does to jobs and limits.
+-- What an operator does to jobs.
 
 -- Runs again those of the jobs that have one of these statuses. Of a chain's jobs it takes only a buried one.
 CREATE FUNCTION queuety.retry(ids bigint[], statuses text[], OUT retried bigint[])
@@ -45,15 +45,4 @@ BEGIN
         RETURNING id
     )
     SELECT coalesce(array_agg(id), '{}') INTO purged FROM gone;
-END $$;
-
--- The next sweep finds the gate open, and serves its lines.
-CREATE FUNCTION queuety.reset_throttle(gate bigint, shown_key text) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    ids bigint[] := ARRAY(SELECT id FROM queuety.gates WHERE decay IS NOT NULL AND (id = gate OR key = shown_key));
-BEGIN
-    PERFORM queuety.lock_gates(ids);
-    UPDATE queuety.gates SET used = 0, frees_at = NULL, closed_until = NULL, probation = false WHERE id = ANY (ids);
-    PERFORM queuety.wake_gates(ids);
-    RETURN ids <> '{}';
 END $$;

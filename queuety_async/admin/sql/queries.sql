@@ -81,41 +81,44 @@ WITH clock AS (SELECT queuety.seconds(now()) AS now), waiting AS MATERIALIZED (
                WHERE place = 'line' AND ($1::bigint IS NULL OR line = ANY (ARRAY(SELECT id FROM queuety.lines WHERE gate = $1)))
                GROUP BY line) j ON j.line = l.id
     GROUP BY l.gate
+), current AS MATERIALIZED (
+    SELECT queuety.gate_as_of(gates, now) AS g, now FROM clock, queuety.gates WHERE $1::bigint IS NULL OR id = $1
 ), gates AS MATERIALIZED (
-    SELECT g.id, g.kind, g.key, coalesce(g.override, g.capacity) AS capacity, g.span, g.decay, g.closed_until, h.holders, h.expires,
-           CASE WHEN g.span IS NOT NULL THEN coalesce(c.used, 0) + g.held
-                WHEN g.decay IS NULL THEN g.held WHEN g.frees_at > now THEN g.used ELSE 0 END AS used,
-           CASE WHEN g.span IS NULL THEN g.frees_at ELSE c.frees_at END AS frees_at
-    FROM clock, queuety.gates g, LATERAL (
-        SELECT sum(amount) AS used, min(expires_at) AS frees_at FROM queuety.charges
-        WHERE g.span IS NOT NULL AND gate = g.id AND expires_at > now
-    ) c, LATERAL (
-        SELECT min((value ->> 1)::float8) / 1000 AS expires,
-               jsonb_agg(jsonb_build_object('worker', CASE WHEN e.key::bigint > 0 THEN e.key::bigint END, 'slots', value -> 0, 'job', NULL)) AS holders
-        FROM jsonb_each(g.holders) e
+    SELECT (g).id, (g).kind, (g).key, (g).capacity AS declared, (g).override, (g).span, (g).decay, (g).rate,
+           ((g).policy ->> 'failure_rate')::float8 AS failure_rate, h.holders, is_full,
+           (g).used + CASE WHEN (g).decay IS NULL THEN (g).held ELSE 0 END AS used,
+           CASE WHEN is_full THEN coalesce(queuety.opens_at(g, now), h.expires) - now END AS opens_in,
+           queuety.state_of(g, is_full, now) AS state
+    FROM current, LATERAL (
+        SELECT queuety.room(g, (g).capacity, 1, now) < 1 AS is_full, min((value ->> 1)::float8) / 1000 AS expires,
+               jsonb_agg(jsonb_build_object('worker', CASE WHEN e.key::bigint > 0 THEN e.key::bigint END,
+                                            'slots', value -> 0, 'job', NULL)) AS holders
+        FROM jsonb_each((g).holders) e
     ) h
-    WHERE $1::bigint IS NULL OR g.id = $1
 ), locks AS (
     SELECT lock ->> 0 AS kind, lock ->> 1 AS key,
            jsonb_agg(jsonb_build_object('worker', w.id, 'slots', 1, 'job', lock -> 2) ORDER BY lock -> 2) AS holders
     FROM queuety.workers w, jsonb_array_elements(locks) lock
     WHERE (SELECT worker FROM queuety.live WHERE id = (lock ->> 2)::bigint) = w.id GROUP BY 1, 2
-), limits AS (
-    SELECT kind, key, CASE WHEN g.id IS NULL THEN 1 ELSE capacity END AS capacity, span, decay, id,
-           greatest(used, (l.holders IS NOT NULL)::int) AS used, coalesce(l.holders, g.holders, '[]') AS holders,
-           greatest(closed_until, CASE WHEN used >= capacity THEN coalesce(frees_at, expires) END)
-           - (SELECT now FROM clock) AS opens_in
-    FROM gates g FULL JOIN locks l USING (kind, key)
-    WHERE ($1::bigint IS NULL OR g.id = $1) AND strpos(lower(kind || ' ' || key), lower($2)) > 0
 )
-SELECT kind, key, capacity, span AS window, decay, used::bigint, holders::text, coalesce(waiters, 0) AS waiters,
-       CASE WHEN opens_in > 0 THEN opens_in END AS opens_in,
-       coalesce(used >= capacity OR opens_in > 0, false) AS is_full, count(*) OVER () AS total
-FROM limits LEFT JOIN waiting USING (id)
+SELECT kind, key, coalesce(override, declared, CASE WHEN id IS NULL THEN 1 END) AS capacity,
+       CASE WHEN id IS NULL THEN 1 ELSE declared END AS declared, override, span AS window, decay, rate, failure_rate,
+       greatest(used, (l.holders IS NOT NULL)::int) AS used, coalesce(l.holders, g.holders, '[]')::text AS holders,
+       coalesce(waiters, 0) AS waiters, CASE WHEN opens_in > 0 THEN opens_in END AS opens_in,
+       coalesce(is_full, true) AS is_full, coalesce(state, 'full') AS state, count(*) OVER () AS total
+FROM gates g FULL JOIN locks l USING (kind, key) LEFT JOIN waiting USING (id)
+WHERE ($1::bigint IS NULL OR id = $1) AND strpos(lower(kind || ' ' || key), lower($2)) > 0
 ORDER BY waiters DESC, is_full DESC, kind COLLATE "C", key COLLATE "C", span LIMIT $3 OFFSET $4
 
--- name: admin_reset_throttle
-SELECT queuety.reset_throttle($1, $2)
+-- name: admin_gates
+SELECT id, kind, key, coalesce(override, capacity) AS capacity, span, decay FROM queuety.gates
+WHERE key = ANY ($1) AND ($2::text IS NULL OR kind = $2) AND ($3::float8 IS NULL OR span = $3) ORDER BY kind, span
+
+-- name: admin_override
+SELECT queuety.override_gate($1, $2, $3, $4, $5)
+
+-- name: admin_reopen
+SELECT queuety.reopen_gates($1)
 
 -- name: admin_unblock
 SELECT queuety.unblock_order($1)
