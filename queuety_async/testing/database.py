@@ -18,7 +18,6 @@ from ..core.checks import Duration, seconds_of
 from ..core.context import open_apps
 from ..core.errors import ConfigurationError
 from ..core.job import registry
-from ..postgres.statements import Sql
 from ..worker import WorkerOptions
 
 PAUSE = 0.005
@@ -44,25 +43,32 @@ async def fresh_schema(app: Queuety, dsn: str) -> AsyncIterator[Queuety]:
 async def drain(app: Queuety, *, timeout: Duration = 30, **options: Unpack[WorkerOptions]) -> None:
     """Run jobs, and those that they dispatch, until all have finished. The options are those of `app.worker`.
 
-    Whenever nothing runs, time jumps to the next delay, backoff, rate window or throttle that ends. That
-    rewrites the schema's stored times, so it is for tests only. Raises `TimeoutError` after `timeout` seconds.
+    Whenever nothing runs, time jumps to the next delay, backoff, rate window or pause that ends. A job that waits
+    in `acquire` does not count as running. Jumping rewrites the schema's stored times, so it is for tests only.
+    Raises `TimeoutError` after `timeout` seconds.
     """
     seconds = seconds_of("timeout", timeout)
     options.setdefault("shutdown_grace", 0)
     async with app.worker(**options) as worker:
         deadline = monotonic() + seconds
-        while rows := await app.db.fetch("unfinished_jobs", list(registry), worker.queues):
+        while rows := await app.db.fetch("unfinished_jobs", *_scope(app, worker.queues)):
             ((jobs, idle_for),) = rows
             if monotonic() > deadline:
                 raise TimeoutError(f"after {seconds:g} s, jobs are still unfinished: {', '.join(jobs)}")
             if idle_for > PAUSE:
-                await app.db.run(partial(_pass_time, app.db.sql, worker.queues))
+                await app.db.run(partial(_pass_time, app, worker.queues))
             await asyncio.sleep(PAUSE)
 
 
-async def _pass_time(sql: Sql, queues: list[str] | None, connection: asyncpg.Connection) -> None:
+def _scope(app: Queuety, queues: list[str] | None) -> tuple[object, ...]:
+    waiting = app.callers.waiting_jobs
+    return list(registry), queues, list(waiting), list(waiting.values())
+
+
+async def _pass_time(app: Queuety, queues: list[str] | None, connection: asyncpg.Connection) -> None:
+    sql = app.db.sql
     async with connection.transaction():
         await connection.execute(sql["lock_all_gates"])
         # Looked at again, now that no gate can wake a job.
-        for _, idle_for in await connection.fetch(sql["unfinished_jobs"], list(registry), queues):
+        for _, idle_for in await connection.fetch(sql["unfinished_jobs"], *_scope(app, queues)):
             await connection.execute(sql["pass_time"], max(idle_for, 0))

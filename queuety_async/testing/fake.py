@@ -19,6 +19,7 @@ from ..core.options import DispatchOptions, StartOptions
 from ..core.payload import decode
 from ..flows import Flow, FlowRef
 from ..worker import Worker
+from .callers import PassingCallers
 
 T = TypeVar("T", bound=Job)
 
@@ -35,7 +36,7 @@ class FakeQueue:
     """Within `with FakeQueue() as fake:`, every app in the process records its dispatches here.
 
     Apps open without a database and their workers do nothing, so a web app's lifespan runs as it is.
-    Payloads and options are checked as in a real dispatch, and raise the same errors.
+    Payloads and options are checked as in a real dispatch, and raise the same errors. `acquire` passes at once.
     """
 
     def __init__(self) -> None:
@@ -65,6 +66,7 @@ class FakeQueue:
         recorders: dict[str, Any] = {each.__name__: each for each in (dispatch, dispatch_many, dispatch_flow)}
         self._undo.enter_context(patch.multiple(Queuety, _open=_do_nothing, _opened=_no_database, **recorders))
         self._undo.enter_context(patch.multiple(Worker, __aenter__=_open_app_only, __aexit__=_close_app_only))
+        self._undo.enter_context(patch.object(Queuety, "callers", property(lambda _: PassingCallers())))
         stand_ins.append(Queuety())
         self._undo.callback(stand_ins.pop)
         return self

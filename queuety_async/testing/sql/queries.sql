@@ -7,16 +7,21 @@ END $$
 
 -- name: unfinished_jobs
 -- It has one row, unless there are none: the first few jobs, and the seconds for which nothing will happen.
--- A gate may also be looked at before it can open, so the wait is until one can.
+-- A gate may also be looked at before it can open, so the wait is until one can. $3 are the lines in which blocks of
+-- the running jobs $4 wait.
 WITH clock AS (SELECT queuety.seconds(clock_timestamp()) AS now), gates AS (
-    SELECT CASE WHEN min(wake_at) <= min(now) OR EXISTS (SELECT FROM queuety.lines WHERE state <> 'waiting' AND name = ANY ($1))
+    SELECT CASE WHEN min(wake_at) <= min(now) OR EXISTS (
+                    SELECT FROM queuety.lines WHERE state <> 'waiting' AND (name = ANY ($1) OR id = ANY ($3::bigint[])))
                 THEN 0 ELSE coalesce(min(queuety.opens_at(g, now)) - min(now), 0) END AS idle_for
     FROM clock, queuety.gates g WHERE waiting IS NOT NULL
 )
 SELECT (array_agg(format('%s #%s (%s)', name, id, concat_ws(': ', status, (
            SELECT reason FROM queuety.stored_jobs s WHERE s.id = live.id))) ORDER BY id))[:5],
        min(CASE status WHEN 'pending' THEN queuety.seconds(least(run_at, expires_at)) - (SELECT now FROM clock)
-                       WHEN 'waiting' THEN (SELECT idle_for FROM gates) ELSE 0 END)
+                       WHEN 'waiting' THEN (SELECT idle_for FROM gates)
+                       ELSE CASE WHEN id IN (SELECT job FROM unnest($3, $4::bigint[]) w(line, job)
+                                             WHERE w.line IN (SELECT id FROM queuety.lines))
+                                 THEN (SELECT idle_for FROM gates) ELSE 0 END END)
 FROM queuety.live
 WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2)) AND queue NOT IN (SELECT queue FROM queuety.paused)
   AND (status <> 'waiting' OR place = 'line' OR (place = 'order' AND EXISTS (SELECT FROM queuety.outbox WHERE topic = 'order')))

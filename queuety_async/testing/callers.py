@@ -1,0 +1,37 @@
+"""Stands in for the database behind `acquire`, under the fake. The guards and the permit are the real ones."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from time import monotonic
+
+from ..core.gates import Gate, GateState, Slot
+from ..limits.callers import Callers
+from ..limits.limiter import Limiter, Need, Refusal
+
+
+class _PassingLimiter(Limiter):
+    def request(self, needs: Sequence[Need], priority: int) -> asyncio.Future[list[Slot] | Refusal]:
+        self._grant(needs, future := self._new_future(), monotonic())
+        return future
+
+    def look(self, gate: Gate) -> asyncio.Future[GateState]:
+        (future := self._new_future()).set_result(GateState())
+        return future
+
+
+class PassingCallers(Callers):
+    """Grants whatever is asked, and sends nothing."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self.limiter = _PassingLimiter(lambda: None)
+        self.lock_holders = set()
+
+    @property
+    def is_trusted(self) -> bool:
+        return True
+
+    async def is_advisory_lock_free(self, gate: Gate) -> bool:
+        return True
