@@ -120,10 +120,10 @@ class Permit(Owner):
     ) -> None:
         await self.leave(error)
 
-    async def leave(self, error: BaseException | None, *, may_defer: bool = True) -> bool:
-        """End the block, which raised `error`. Returns whether a guard took that as a reason to try again later.
+    async def leave(self, error: BaseException | None, *, may_defer: bool = True) -> Defer | None:
+        """End the block, which raised `error`. Returns the deferral, if a guard took that as a reason to try later.
 
-        In a job, and if it `may_defer`, it raises the guard's deferral instead. Others are left with their error.
+        In a job, and if it `may_defer`, it raises the deferral instead. Others are left with their error.
         """
         kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
         try:
@@ -133,13 +133,13 @@ class Permit(Owner):
             finally:
                 if self._passage is not None:
                     await self._passage.__aexit__(kind, error, traceback)
-        except Defer:
+        except Defer as deferral:
             if error is None or (may_defer and self._job is not None):
                 raise
-            return True
+            return deferral
         finally:
             self._end()
-        return False
+        return None
 
     def held_at(self, gate: Gate) -> int:
         return sum(slot.cost for slot in self.slots if slot and slot.gate.id == gate.id)
