@@ -1,6 +1,7 @@
 """Real `queuety-async worker` processes for a benchmark, and what they cost."""
 
 import asyncio
+import os
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -35,7 +36,7 @@ async def workers(
 ) -> AsyncIterator[list[psutil.Process]]:
     """Yield once they have all joined. Their logs are written, to nowhere."""
     command = [sys.executable, "-m", "queuety_async", "worker", module, *options]
-    environment = psutil.Process().environ() | {"QUEUETY_DSN": dsn or app.dsn}
+    environment = os.environ | {"QUEUETY_DSN": dsn or app.dsn}
     processes = [
         await asyncio.create_subprocess_exec(
             *command, cwd=Path(__file__).parents[1], env=environment, stderr=asyncio.subprocess.DEVNULL

@@ -40,8 +40,9 @@ async def log_of(api: str) -> list[Entry]:
 
 
 async def first_call(api: str) -> float:
-    while not (log := await log_of(api)):
-        await asyncio.sleep(0.1)
+    async with asyncio.timeout(60):
+        while not (log := await log_of(api)):
+            await asyncio.sleep(0.1)
     return log[0].at
 
 
@@ -95,7 +96,7 @@ async def adaptive(app: Queuety, is_fixed: bool, retry_after: bool, honours: boo
         ["fixed" if is_fixed else "sliding"] + ["Retry-After"] * retry_after + ["HonoursRetryAfter"] * honours
     )
     await configure(api, calls=QUOTA, is_fixed=is_fixed, retry_after=retry_after)
-    await app.dispatch_many([Adaptive(api, honours)] * 10_000, queue=api)
+    await app.dispatch_many([Adaptive(api, honours)] * 8000, queue=api)
     start = await first_call(api) + SETTLING
     await asyncio.sleep(start + STEADY - monotonic())
     await configure(api, calls=2 * QUOTA)
