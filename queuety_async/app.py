@@ -113,9 +113,10 @@ class Queuety:
         self.retention = None if retention is None else seconds_of("retention", retention)
         self.state = SimpleNamespace()
         """The user's shared things, such as an HTTP client. Jobs reach it as `current_job().app.state`."""
-        self.schedules = Schedules()
+        self.schedules = Schedules(self)
+        """Stored schedules: `put`, `delete`, `pause`, `resume`, `run_now` and `get`."""
         self.worker_hooks: list[Callable[[Queuety], AbstractAsyncContextManager[object]]] = [
-            lambda app: app.schedules.running(app.db)
+            lambda app: app.schedules.ticking()
         ]
         self.observers: list[Observer] = []
         """Each is called with every run and its outcome, on the worker that ran it."""
@@ -190,6 +191,7 @@ class Queuety:
         closers.push_async_callback(client.close)
         callers = Callers(db)
         closers.push_async_callback(callers.close)
+        await closers.enter_async_context(self.schedules.opened(db))
         return _Parts(client, callers)
 
     def _opened(self) -> _Parts:
@@ -252,10 +254,12 @@ class Queuety:
     def schedule(self, job: Job, **options: Unpack[ScheduleOptions]) -> None:
         """Have this app's workers dispatch `job` once at each tick of `cron` (in `timezone`, or UTC) or `every`.
 
-        `name` identifies the schedule, and defaults to one made from the job and its fields. `queue`, `priority`,
-        `max_attempts` and `unique` are those of `dispatch`. Raises `ValueError`, `TypeError` or `PayloadError` at once.
+        `name` identifies the schedule, and defaults to one made from the job and its fields. The other options are
+        those of `dispatch`. If the app is already open and has no worker, this process ticks until the app closes.
+
+        Raises `ValueError`, `TypeError` or `PayloadError` at once.
         """
-        self.schedules.add(job, options)
+        self.schedules.declare(job, options)
 
     def flow(self, id: int) -> FlowRef:
         """The ref of the chain or batch with this id."""

@@ -1,5 +1,7 @@
-"""Jobs that recur. Every worker ticks its app's schedules, and the database lets one dispatch each tick."""
+"""Jobs that recur, declared in code or stored. Workers tick them, and the database lets one dispatch each tick."""
 
-from .ticker import ScheduleInfo, ScheduleOptions, Schedules, list_schedules
+from .api import ScheduleNotFound, Schedules
+from .definition import ScheduleOptions, TickOptions
+from .info import ScheduleInfo, list_schedules
 
-__all__ = ["ScheduleInfo", "ScheduleOptions", "Schedules", "list_schedules"]
+__all__ = ["ScheduleInfo", "ScheduleNotFound", "ScheduleOptions", "Schedules", "TickOptions", "list_schedules"]

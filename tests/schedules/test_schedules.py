@@ -1,16 +1,17 @@
 """Schedules. Most tests set the clock that the database gives the workers, and let real workers read it."""
 
+import asyncio
 import signal
 import sys
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
 
 from queuety_async import ConfigurationError, Job, PayloadError, Queuety
-from queuety_async.client.rows import Columns
 from queuety_async.schedules import list_schedules, ticker
+from queuety_async.schedules.definition import to_json
 from tests.support import counts, eventually, note, sql
 
 NEW_YORK = ZoneInfo("America/New_York")
@@ -133,8 +134,9 @@ async def test_a_worker_that_read_the_clock_long_ago_does_not_catch_up_twice(dep
     app = deployment.version(("", {"every": 60}))
     await deployment.at(NOON, app)
     await deployment.set_clock(NOON + DAY)
-    ((key, (_, row)),) = app.schedules.declared.items()
-    await deployment.app.db.fetch("tick", *key, NOON + HOUR, NOON + 2 * HOUR, *Columns.of([row]), False)
+    (definition,) = app.schedules._declarations.by_key.values()
+    await deployment.app.db.fetch("tick", NOON + HOUR, to_json([definition.tick_after(NOON + HOUR)]))
+    assert await counts(deployment.app) == {}
     assert await deployment.at(NOON + DAY, app) == [""]
 
 
@@ -145,7 +147,7 @@ async def test_in_a_rolling_deploy_old_and_new_rules_share_a_tick_and_then_the_o
     assert await deployment.at(NOON + HOUR, old, new) == ["report"]
     assert await deployment.at(NOON + 2 * HOUR, new) == []
     assert await deployment.at(NOON + 3 * HOUR, new) == ["report"]
-    await sql(deployment.app, "UPDATE queuety.schedules SET seen_at = now() - interval '1 h' WHERE rule LIKE '%14%'")
+    await sql(deployment.app, "UPDATE queuety.schedule_rules SET seen_at = '2020-01-01' WHERE rule LIKE '%14%'")
     assert [info.rule for info in await list_schedules(deployment.app)] == ["0 3,13,15 * * * UTC"]
 
 
@@ -174,7 +176,7 @@ async def test_one_job_may_have_several_rules_and_queues(deployment):
 async def test_a_removed_schedule_stops_is_forgotten_and_starts_afresh_if_added_again(deployment, monkeypatch):
     before, after = deployment.version(("report", {"every": HOUR})), deployment.version()
     await deployment.at(NOON, before)
-    await sql(deployment.app, "UPDATE queuety.schedules SET seen_at = now() - interval '8 days'")
+    await sql(deployment.app, "UPDATE queuety.schedule_rules SET seen_at = now() - interval '8 days'")
     assert await deployment.at(NOON + 8 * DAY, after) == []
     assert [info.active for info in await list_schedules(deployment.app)] == [False]
     monkeypatch.setattr(ticker, "FORGET_EVERY", 0.01)
@@ -196,10 +198,63 @@ async def test_a_schedule_added_to_a_running_worker_ticks_and_outlasts_database_
     await sql(app, "ALTER TABLE queuety.live ADD CONSTRAINT closed CHECK (false)")
     async with app.worker():
         app.schedule(Report(), every=0.05)
-        await eventually(lambda: "failed while dispatching scheduled jobs" in caplog.text)
+        await eventually(lambda: "cannot dispatch its job, and will keep trying" in caplog.text)
         assert [info.last_run for info in await list_schedules(app)] == [None]
         await sql(app, "ALTER TABLE queuety.live DROP CONSTRAINT closed")
         assert await journal.wait("run", 2)
+
+
+class Dated(Report):
+    day: date | None = None
+    moment: datetime | None = None
+
+
+@pytest.mark.parametrize(
+    "job_at",
+    [
+        lambda now: Dated(day=now.date()),
+        lambda now: Dated(moment=now.astimezone(NEW_YORK)),
+        lambda now: Report(str(now)),
+    ],
+    ids=["date", "datetime", "text"],
+)
+async def test_a_field_that_is_the_date_of_start_up_makes_no_second_schedule(deployment, job_at):
+    apps = deployment.version(), deployment.version()
+    for n, app in enumerate(apps):
+        app.schedule(job_at(NOON + n * (180 * DAY + HOUR / 7)), every=HOUR)
+    await deployment.at(NOON, *apps)
+    assert len(await deployment.at(NOON + HOUR, *apps)) == 1
+
+
+async def test_schedules_that_differ_only_in_a_date_or_a_tenant_all_run(deployment):
+    app = deployment.version(("a", {"every": HOUR, "tenant": "x"}), ("a", {"every": HOUR, "tenant": "y"}))
+    for day in 1, 2:
+        app.schedule(Dated("b", date(2020, 1, day)), every=HOUR)
+    await deployment.at(NOON, app)
+    assert await deployment.at(NOON + HOUR, app) == ["a", "a", "b", "b"]
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+async def test_a_schedule_declared_in_an_open_app_with_no_worker_ticks(app, in_thread):
+    if in_thread:
+        await asyncio.to_thread(app.schedule, Report(), every=0.05)
+    else:
+        app.schedule(Report(), every=0.05)
+    assert await eventually(lambda: sql(app, "SELECT 1 FROM queuety.live OFFSET 1"))
+
+
+async def test_a_transaction_that_holds_one_unique_key_delays_only_that_schedule(app, connection, journal):
+    transaction = connection.transaction()
+    await transaction.start()
+    await Report("the user's").dispatch(unique="held", connection=connection)
+    async with app.worker():
+        for tag in "held", "free":
+            app.schedule(Report(tag), every=0.05, unique=tag, name=tag)
+        await journal.wait("run", 10, timeout=8, tag="free")
+        assert journal("run", tag="held") == []
+        assert (await app.schedules.get("held")).error == "an open transaction holds its job's key"
+        await transaction.rollback()
+        await journal.wait("run", tag="held")
 
 
 @pytest.mark.parametrize(
@@ -221,6 +276,7 @@ async def test_a_schedule_added_to_a_running_worker_ticks_and_outlasts_database_
         ({"every": 1e-9}, "every must be at least"),
         ({"every": "5m"}, "every must be a number"),
         ({"every": 5, "name": "a\nb"}, "name must not contain control"),
+        ({"every": 5, "expires": NOON}, "expires must be a duration"),
         ({"every": 5, "delay": 1}, "no option delay"),
     ],
 )

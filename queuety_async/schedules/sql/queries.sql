@@ -2,23 +2,43 @@
 SELECT queuety.schedule_clock()
 
 -- name: declare_schedules
--- In key order, as tick() locks them.
-INSERT INTO queuety.schedules (name, rule, job, queue, next_run)
-SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::timestamptz[]) s(name, rule)
-ORDER BY s.name COLLATE "C", s.rule COLLATE "C"
-ON CONFLICT (name, rule) DO UPDATE SET job = excluded.job, queue = excluded.queue, seen_at = now()
-RETURNING name, rule, next_run
+SELECT * FROM queuety.declare_schedules($1)
+
+-- name: due_rules
+SELECT * FROM queuety.due_rules($1, $2, $3, $4, $5)
 
 -- name: tick
-SELECT queuety.tick($1, $2, $3, $4, $5, $6, $7, $8)
+SELECT queuety.tick($1, $2)
+
+-- name: postpone_tick
+SELECT queuety.postpone_tick($1, $2, $3, $4)
 
 -- name: forget_schedules
-DELETE FROM queuety.schedules WHERE (name, rule) IN (
-    SELECT name, rule FROM queuety.schedules WHERE seen_at < queuety.after(-$1::float8) FOR UPDATE SKIP LOCKED)
+SELECT queuety.forget_schedules($1)
+
+-- name: put_schedule
+SELECT queuety.put_schedule($1::text)
+
+-- name: delete_schedule
+SELECT * FROM queuety.delete_schedule($1::text)
+
+-- name: schedule_rules
+SELECT queuety.schedule_clock(), ARRAY(SELECT rule FROM queuety.schedule_rules WHERE name = $1::text)
+
+-- name: set_schedule_paused
+SELECT queuety.set_schedule_paused($1::text, $2::boolean, $3::text)
+
+-- name: run_schedule_now
+SELECT * FROM queuety.run_schedule_now($1)
 
 -- name: list_schedules
--- Leaves out a rule that has been replaced.
-SELECT name, rule, job, queue, next_run, last_run, last_job, seen_at, seen_at > queuety.after(-$1::float8) AS active
-FROM (SELECT *, max(seen_at) OVER (PARTITION BY name) AS latest FROM queuety.schedules) s
-WHERE seen_at > latest - $1 * interval '1 second'
-ORDER BY active DESC, next_run, name
+-- It reads up to $3 schedules whose names are from $1 to $2, and leaves out a declared rule that has been replaced.
+SELECT s.name, r.rule, s.settings ->> 'name' AS job, s.settings ->> 'queue' AS queue, r.next_run, s.last_run, s.last_job,
+       r.seen_at, NOT s.paused AND (s.stored OR r.seen_at > now() - queuety.declaration_lifetime()) AS active,
+       s.stored, s.paused, s.payload, s.left_out, s.error,
+       coalesce((SELECT status FROM queuety.live WHERE id = s.last_job),
+                (SELECT status FROM queuety.history WHERE id = s.last_job)) AS last_status
+FROM (SELECT * FROM queuety.schedules WHERE name >= $1 AND ($2::text IS NULL OR name <= $2) ORDER BY name LIMIT $3) s,
+     LATERAL (SELECT *, max(seen_at) OVER () AS latest FROM queuety.schedule_rules WHERE name = s.name) r
+WHERE r.seen_at > r.latest - queuety.declaration_lifetime()
+ORDER BY active DESC, r.next_run, s.name
