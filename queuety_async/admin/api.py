@@ -108,7 +108,7 @@ class Admin(LimitsAdmin):
         return await self._page(await self.app.flow(id).job_ids(after=after, limit=_page_size(limit) + 1), limit)
 
     async def schedules(self) -> list[ScheduleInfo]:
-        """The schedules that workers have declared: the active ones first, by their next run."""
+        """The stored schedules, and those that workers have declared: the active ones first, by their next run."""
         return await list_schedules(self.app)
 
     async def workers(self) -> list[WorkerInfo]:

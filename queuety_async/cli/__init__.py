@@ -9,7 +9,7 @@ import click
 
 from ..core.checks import printable
 from ..core.errors import QueuetyError
-from .actions import cancel, pause, purge, resume, retry
+from .actions import cancel, pause, purge, resume, retry, unblock
 from .dashboard import dashboard
 from .dispatch import dispatch
 from .jobs import flows, inspect, list_jobs
@@ -41,6 +41,6 @@ def main() -> None:
 for _command in (
     *(worker, dispatch, migrate, dashboard),
     *(status, list_jobs, inspect, workers, limits, schedules, flows, health),
-    *(retry, cancel, purge, pause, resume),
+    *(retry, unblock, cancel, purge, pause, resume),
 ):
     main.add_command(_command)

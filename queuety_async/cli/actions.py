@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..admin import Admin, NotFound
+from ..admin import Admin, JobDetail, NotFound
 from ..core.errors import JobNotFound
 from ..core.info import Status
 from .common import ask, database_options, duration, filter_options
@@ -25,8 +25,39 @@ _EXPLAINED = 5
 def retry(ids: tuple[int, ...], buried: bool, dsn: str | None, schema: str | None, **where: Any) -> None:
     """Run buried, cancelled or skipped jobs again."""
     if _chose_ids(ids, buried, "--buried", where):
-        return ask(lambda admin: _act_on(admin, ids, admin.retry, "Retried"), dsn, schema)
-    click.echo(f"Retried {counted(ask(lambda admin: admin.retry_buried(**where), dsn, schema))}.")
+        return ask(lambda admin: _act_on(admin, ids, admin.retry, "Retried", _why_not_retried), dsn, schema)
+    ask(lambda admin: _retry_buried(admin, where), dsn, schema)
+
+
+async def _retry_buried(admin: Admin, where: dict[str, Any]) -> None:
+    buried = await admin.count(status=Status.BURIED, **where)
+    retried = await admin.retry_buried(**where)
+    click.echo(f"Retried {counted(retried)}.")
+    if retried < buried:
+        click.echo(f"Left {counted(buried - retried)} whose unique key an unfinished twin holds.")
+
+
+def _why_not_retried(job: JobDetail) -> str:
+    status = job.info.status
+    if status in (Status.CANCELLED, Status.SKIPPED) and job.flow and job.flow.kind == "chain":
+        return f"is {status} and part of chain {job.flow.id}"
+    if status.is_final and status != Status.COMPLETED:
+        return "has an unfinished twin that holds its unique key"
+    return _its_status(job)
+
+
+def _its_status(job: JobDetail) -> str:
+    return f"is {job.info.status}"
+
+
+@click.command()
+@click.argument("key")
+@database_options
+def unblock(key: str, **database: Any) -> None:
+    """Let the jobs of an in_order key pass the buried one that blocks them."""
+    if not ask(lambda admin: admin.unblock(key), **database):
+        raise click.ClickException(f"no buried job blocks the key {key!r}; `inspect ID` shows a job's key")
+    click.echo("Unblocked the key. Its buried job stays buried.")
 
 
 @click.command()
@@ -47,7 +78,7 @@ def cancel(
 ) -> None:
     """Cancel jobs, running or not."""
     if _chose_ids(ids, bool(statuses), "--status", where):
-        return ask(lambda admin: _act_on(admin, ids, admin.cancel, "Cancelled"), dsn, schema)
+        return ask(lambda admin: _act_on(admin, ids, admin.cancel, "Cancelled", _its_status), dsn, schema)
     click.echo(f"Cancelled {counted(_in_bulk(Admin.cancel_all, 'Cancel', statuses, where, yes, dsn, schema))}.")
 
 
@@ -100,7 +131,11 @@ def _chose_ids(ids: Sequence[int], in_bulk: bool, option: str, where: dict[str, 
 
 
 async def _act_on(
-    admin: Admin, ids: Sequence[int], action: Callable[[Sequence[int]], Awaitable[list[int]]], verb: str
+    admin: Admin,
+    ids: Sequence[int],
+    action: Callable[[Sequence[int]], Awaitable[list[int]]],
+    verb: str,
+    why_not: Callable[[JobDetail], str],
 ) -> None:
     """Acts on those that it can, and fails with a line on the others."""
     done = await action(ids)
@@ -110,9 +145,7 @@ async def _act_on(
     causes = []
     for id in left[:_EXPLAINED]:
         try:
-            job = await admin.job(id)
-            chain = f" and part of chain {job.flow.id}" if job.flow and job.flow.kind == "chain" else ""
-            causes.append(f"job {id} is {job.info.status}{chain}, so it cannot be {verb.lower()}")
+            causes.append(f"job {id} {why_not(await admin.job(id))}, so it cannot be {verb.lower()}")
         except JobNotFound:
             causes.append(f"there is no job {id}")
     if len(left) > _EXPLAINED:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,6 +23,18 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 
+def _expiry(text: str) -> float | datetime:
+    """An option's type: seconds, or a time."""
+    with suppress(click.BadParameter):
+        return duration(text)
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise click.BadParameter(
+            f"{text!r} is not a duration such as 15m, nor a time such as 2030-01-31T09:00Z"
+        ) from None
+
+
 @click.command()
 @click.argument("name")
 @click.argument("fields", required=False, metavar="[JSON]")
@@ -31,6 +43,13 @@ if TYPE_CHECKING:
 @click.option("--max-attempts", type=int, help="In place of the class's number of attempts.")
 @click.option("--delay", type=duration, help="Start no sooner than this from now: 90s, 15m, 12h or 7d.")
 @click.option("--at", type=datetime.fromisoformat, metavar="TIME", help="Start no sooner than 2030-01-31T09:00Z.")
+@click.option("--tenant", metavar="TEXT", help="Whose job it is. Tenants take turns.")
+@click.option("--in-order", metavar="KEY", help="Jobs with this key run one at a time, in the order of dispatch.")
+@click.option(
+    "--block-on-burial/--no-block-on-burial", default=None, help="Whether its burial blocks the rest of its key."
+)
+@click.option("--retry-for", type=duration, help="Retry until this long after it is first due: 15m, 12h or 7d.")
+@click.option("--expires", type=_expiry, metavar="DURATION|TIME", help="Do not start after 15m, or 2030-01-31T09:00Z.")
 @click.option("--unique", is_flag=True, help="Store no job whose twin is still unfinished.")
 @json_option
 @database_options
@@ -86,7 +105,10 @@ def _read(kind: type[Job], data: bytes, place: str) -> Job:
 
 async def _store(app: Queuety, jobs: list[Job], options: DispatchOptions) -> list[JobRef[Any]]:
     async with app:
-        return await app.dispatch_many(jobs, **options)
+        try:
+            return await app.dispatch_many(jobs, **options)
+        except ValueError as error:  # A class's template for its tenant or its order key may fail on these fields.
+            raise click.ClickException(f"{error}. Nothing was stored.") from None
 
 
 @contextmanager

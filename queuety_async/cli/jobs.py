@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+from datetime import datetime
 from typing import Any
 
 import click
 import msgspec
 
-from ..admin import JobSummary
+from ..admin import JobDetail, JobSummary
+from ..core.checks import MAX_COUNT
 from ..core.info import JobInfo, Status
 from ..flows import FlowInfo
 from .common import F, ask, database_options, filter_options, json_option
-from .output import moment, print_block, print_fields, print_json, print_table, relative
+from .output import moment, print_block, print_fields, print_json, print_table, relative, span
 from .overview import holders, opening
 
 
@@ -43,7 +45,8 @@ def list_jobs(as_json: bool, dsn: str | None, schema: str | None, **query: Any) 
 def _row(job: JobSummary) -> tuple[object, ...]:
     when = job.finished_at or (job.started_at if job.status == Status.PROCESSING else None) or job.run_at
     detail = (job.last_error if job.status == Status.BURIED else None) or job.reason or job.preview
-    return str(job.id), job.name, job.queue, job.status, f"{job.attempts}/{job.max_attempts}", relative(when), detail
+    tries = str(job.attempts) if job.max_attempts == MAX_COUNT else f"{job.attempts}/{job.max_attempts}"
+    return str(job.id), job.name, job.queue, job.status, tries, relative(when), detail
 
 
 @click.command()
@@ -53,36 +56,48 @@ def _row(job: JobSummary) -> tuple[object, ...]:
 def inspect(id: int, as_json: bool, **database: Any) -> None:
     """Show a job: its payload, why it waits, and its errors."""
     detail = ask(lambda admin: admin.job(id), **database)
-    job, limit = detail.info, detail.limit
+    job = detail.info
     if as_json:
         fields = msgspec.to_builtins(detail)
         return print_json(fields.pop("info") | fields)
-    print_fields(
-        {
-            "id": job.id,
-            "name": job.name,
-            "queue": job.queue,
-            "status": job.status,
-            "reason": job.reason,
-            "limit": limit and f"{limit.used:,} used, {limit.waiters:,} waiting",
-            "held by": limit and holders(limit),
-            "opens": limit and opening(limit),
-            "part of": detail.flow and _flow(detail.flow),
-            "priority": job.priority,
-            "attempts": f"{job.attempts} of {job.max_attempts}",
-            "worker": job.worker,
-            "progress": _progress(job),
-            "created": moment(job.created_at),
-            "due": f"{moment(job.run_at)} ({relative(job.run_at)})",
-            "started": moment(job.started_at),
-            "finished": moment(job.finished_at),
-        }
-    )
+    print_fields(_fields(detail))
     print_block("Payload", json.dumps(job.payload, indent=2, ensure_ascii=False))
     if job.result is not None:
         print_block("Result", json.dumps(job.result, indent=2, ensure_ascii=False))
     for error in job.errors:
         print_block(f"Attempt {error.attempt} failed at {moment(error.at)}", error.traceback or str(error))
+
+
+def _fields(detail: JobDetail) -> dict[str, object]:
+    job, limit = detail.info, detail.limit
+    return {
+        "id": job.id,
+        "name": job.name,
+        "queue": job.queue,
+        "tenant": job.tenant,
+        "in order": job.in_order,
+        "status": job.status,
+        "reason": job.reason,
+        "limit": limit and f"{limit.used:,} used, {limit.waiters:,} waiting",
+        "held by": limit and holders(limit),
+        "opens": limit and opening(limit),
+        "part of": detail.flow and _flow(detail.flow),
+        "priority": job.priority,
+        "attempts": job.attempts if job.max_attempts == MAX_COUNT else f"{job.attempts} of {job.max_attempts}",
+        "deferrals": job.deferrals or None,
+        "retry for": span(job.retry_for),
+        "worker": job.worker,
+        "progress": _progress(job),
+        "created": moment(job.created_at),
+        "due": _when(job.run_at),
+        "expires": job.expires_at and _when(job.expires_at),
+        "started": moment(job.started_at),
+        "finished": moment(job.finished_at),
+    }
+
+
+def _when(at: datetime) -> str:
+    return f"{moment(at)} ({relative(at)})"
 
 
 def _progress(job: JobInfo) -> str | None:

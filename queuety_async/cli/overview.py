@@ -154,7 +154,9 @@ def schedules(as_json: bool, **database: Any) -> None:
             it.name,
             it.rule,
             it.queue,
-            f"{moment(it.next_run)} ({relative(it.next_run)})" if it.active else "no worker declares it",
+            f"{moment(it.next_run)} ({relative(it.next_run)})"
+            if it.active
+            else ("paused" if it.paused else "no worker declares it"),
             it.last_run and relative(it.last_run),
             it.last_job and str(it.last_job),
         )

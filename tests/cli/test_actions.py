@@ -110,3 +110,22 @@ async def test_resetting_a_throttle_wakes_its_waiters(app, cli, journal, key):
 )
 async def test_a_bad_action_is_one_line(app, cli, arguments, cause):
     assert cause in await cli.refuses(*arguments.split())
+
+
+async def test_retry_says_when_a_twin_holds_a_jobs_unique_key(app, cli):
+    buried = await Flaky().dispatch(unique=True)
+    await app.worker().drain()
+    await Flaky().dispatch(unique=True)
+    assert f"job {buried.id} has an unfinished twin" in await cli.refuses("retry", buried.id)
+    assert "Retried 0 jobs.\nLeft 1 job whose unique key" in (await cli("retry", "--buried")).out
+    assert await counts(app) == {"pending": 1, "buried": 1}
+
+
+async def test_unblock_lets_a_keys_jobs_pass_the_buried_one(app, cli):
+    await app.dispatch_many([Flaky(), Echo()], in_order="endpoint:7")
+    await app.worker().drain()
+    assert await counts(app) == {"buried": 1, "waiting": 1}
+    await cli("unblock", "endpoint:7")
+    assert await counts(app) == {"buried": 1, "pending": 1}
+    assert "no buried job blocks the key 'endpoint:7'" in await cli.refuses("unblock", "endpoint:7")
+    assert "key must not be empty" in await cli.refuses("unblock", "")

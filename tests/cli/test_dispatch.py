@@ -11,7 +11,7 @@ import pytest
 
 from queuety_async import Job
 from queuety_async.cli.fields import read_job
-from tests.support import EXECUTABLE, ROOT, counts
+from tests.support import EXECUTABLE, ROOT, counts, sql
 
 
 async def test_one_job_is_stored_with_its_options(app, cli):
@@ -107,3 +107,28 @@ def test_a_typo_is_refused_in_any_kind_of_nested_value(shape):
     assert read_job(Nested, (shape % '{"Size": 2}').encode()) != Nested()
     with pytest.raises(ValueError, match=r"there is no field `\S+\.Sise`"):
         read_job(Nested, (shape % '{"Sise": 2}').encode())
+
+
+async def test_a_tenant_an_order_key_and_deadlines_are_stored_and_inspected(app, cli):
+    options = "--tenant", "shop 7", "--in-order", "endpoint:{7}", "--retry-for", "3d", "--expires", "2099-01-31T09:00Z"
+    (stored,) = await cli.json("dispatch", "Echo", "{}", *options, "--no-block-on-burial")
+    info = await app.job(stored["id"]).info()
+    assert (info.tenant, info.in_order, info.retry_for) == ("shop 7", "endpoint:{7}", 3 * 86_400)
+    assert info.expires_at == datetime(2099, 1, 31, 9, tzinfo=UTC)
+    assert await sql(app, "UPDATE queuety.live SET deferrals = 189 RETURNING block_on_burial") == [(False,)]
+    shown = await cli("inspect", info.id)
+    assert [shown.row(label)[1] for label in ("tenant", "in order", "deferrals", "attempts")] == [
+        "shop 7",
+        "endpoint:{7}",
+        "189",
+        "0",
+    ]
+    assert shown.row("retry for")[1].startswith("3") and shown.row("expires")[1].startswith("2099-01-31")
+
+
+async def test_expires_may_be_a_duration_and_must_not_be_anything_else(app, cli):
+    (stored,) = await cli.json("dispatch", "Echo", "{}", "--expires", "15m")
+    info = await app.job(stored["id"]).info()
+    assert (info.expires_at - info.created_at).total_seconds() == pytest.approx(900, abs=1)
+    assert "is not a duration such as 15m, nor a time" in await cli.refuses("dispatch", "Echo", "--expires", "soon")
+    assert "must have a time zone" in await cli.refuses("dispatch", "Echo", "--expires", "2099-01-31T09:00")

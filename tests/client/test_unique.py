@@ -115,6 +115,30 @@ async def test_twins_wait_for_an_open_transaction_and_hold_up_nothing_else(app, 
     assert (len(set(refs)), refs[0] == first, sum(ref.created for ref in refs)) == (1, commits, int(not commits))
 
 
+async def test_a_retried_job_takes_its_key_back(app, admin, journal):
+    buried = await Sync(failures=1).dispatch(unique="k")
+    await app.worker().drain()
+    assert await admin.retry([buried.id]) == [buried.id]
+    assert await Sync().dispatch(unique="k") == buried
+
+
+@pytest.mark.parametrize("options", [{}, {"debounce": 60}], ids=["plain", "debounced"])
+async def test_a_buried_job_is_not_retried_while_it_has_an_unfinished_twin(app, admin, journal, options):
+    buried = await Sync(failures=1).dispatch(unique="k")
+    await app.worker().drain()
+    await Sync().dispatch(unique="k", **options)
+    assert await admin.retry([buried.id]) == []
+    assert await counts(app) == {"buried": 1, "pending": 1}
+
+
+async def test_of_two_buried_twins_one_is_retried(app, admin, journal):
+    for _ in range(2):
+        await Sync(failures=1).dispatch(unique="k")
+        await app.worker().drain()
+    assert await admin.retry_buried() == 1
+    assert await counts(app) == {"buried": 1, "pending": 1}
+
+
 async def test_debounce_keeps_the_latest_payload_and_pushes_the_start_back(app):
     first = await Sync(1).dispatch(unique="k", debounce=600)
     before = await first.info()

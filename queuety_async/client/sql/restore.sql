@@ -14,7 +14,10 @@ BEGIN
                CASE WHEN keep_times THEN expires_at END, max_attempts, claims, priority, name, queue, payload, errors, trace,
                context, tenant, order_key, block_on_burial, retry_for, unique_key, queuety.first_place(order_key),
                queuety.status_in(queuety.first_place(order_key))
-        FROM queuety.history WHERE id = ANY (ids) ORDER BY id
+        FROM queuety.history h
+        WHERE id = ANY (ids)
+          AND (SELECT true FROM queuety.live WHERE unique_key = queuety.debounce_key(h.unique_key) LIMIT 1) IS NULL
+        ORDER BY id
         ON CONFLICT DO NOTHING RETURNING id
     )
     SELECT coalesce(array_agg(id), '{}') INTO restored FROM back;
