@@ -11,6 +11,9 @@ import threading
 from contextlib import suppress
 from functools import partial
 
+import click
+
+from ..postgres.compatibility import OutdatedRelease
 from ..worker import Worker
 
 try:
@@ -23,6 +26,12 @@ log = logging.getLogger("queuety_async")
 # How long past its grace a worker may take to stop. Only a blocked loop or a stuck thread gets this far.
 OVERTIME = 7.0
 OVERTIME_WHEN_HURRIED = 3.0
+# The exit status of a worker that is too old for the schema. It is EX_CONFIG, since a restart would not help.
+OUTDATED = 78
+
+
+class _Outdated(click.ClickException):
+    exit_code = OUTDATED
 
 
 def run_worker(worker: Worker, *, drain: bool) -> None:
@@ -52,13 +61,17 @@ def run_worker(worker: Worker, *, drain: bool) -> None:
         # When a task that a job started calls sys.exit(), asyncio raises that here as well as in the job.
         with suppress(SystemExit, KeyboardInterrupt):
             loop.run_until_complete(main)
-    _exit_after(2, 0 if main.exception() is None else 1)
+    error = main.exception()
+    if isinstance(error, OutdatedRelease):
+        _exit_after(2, OUTDATED)
+        raise _Outdated(str(error))
+    _exit_after(2, 0 if error is None else 1)
     main.result()
 
 
 async def _work(worker: Worker, stop: asyncio.Event, drain: bool) -> None:
     async with worker:
-        ends = [asyncio.ensure_future(end) for end in [stop.wait(), *([worker.drain()] if drain else [])]]
+        ends = [asyncio.ensure_future(end) for end in (stop.wait(), worker.drain() if drain else worker.wait())]
         done, pending = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()

@@ -20,7 +20,7 @@ from typing import Any, Self
 import click
 
 from ..worker import Worker
-from .process import OVERTIME, OVERTIME_WHEN_HURRIED
+from .process import OUTDATED, OVERTIME, OVERTIME_WHEN_HURRIED
 
 log = logging.getLogger("queuety_async")
 
@@ -57,7 +57,7 @@ class _Child:
         return False
 
     def keep_alive(self) -> None:
-        if self.restart_at is None and (status := self.process.poll()) is not None:
+        if self.restart_at is None and (status := self.process.poll()) is not None and status != OUTDATED:
             self._false_starts = 0 if self.has_started() else min(self._false_starts + 1, 10)
             self._socket.close()
             delay = min(0.25 * 2**self._false_starts, MAX_RESTART_DELAY)
@@ -89,6 +89,9 @@ def supervise(count: int, *, drain: bool, shutdown_grace: float) -> int:
         children = [child for child in children if not (drain and child.process.poll() == 0)]
         if not children:
             return 0
+        if any(child.process.poll() == OUTDATED for child in children):
+            _stop([child.process for child in children if child.restart_at is None], signals, shutdown_grace)
+            return OUTDATED
         for child in children:
             child.keep_alive()
         time.sleep(0.05)

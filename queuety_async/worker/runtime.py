@@ -18,6 +18,7 @@ from ..core.context import App
 from ..core.job import Middleware
 from ..core.logs import get_logger
 from ..core.service import Alarm, Service
+from ..postgres.compatibility import OutdatedRelease
 from ..postgres.messages import Message
 from ..postgres.watchdog import Watchdog
 from .exchange import Exchange
@@ -58,7 +59,15 @@ class Host(App, Protocol):
 class Runtime:
     """It has three connections, whatever the concurrency: its session, one for work, and one for maintenance."""
 
-    def __init__(self, app: Host, queues: list[str] | None, concurrency: int, job_timeout: float) -> None:
+    def __init__(
+        self,
+        app: Host,
+        queues: list[str] | None,
+        concurrency: int,
+        job_timeout: float,
+        retire: Callable[[OutdatedRelease], None],
+    ) -> None:
+        self._retire = retire
         self._db = db = app.client.db
         self._connections = [db.connection(timeout=BULK_TIMEOUT) for _ in range(2)]
         upkeep = self._connections[1]
@@ -80,9 +89,13 @@ class Runtime:
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Raises `DatabaseError` unless it can open all of its connections, since it could not work without them."""
+        """Raises `DatabaseError` unless it can open all of its connections, since it could not work without them.
+
+        Raises `OutdatedRelease` if a newer release is waiting to upgrade the schema.
+        """
         for connection in self._connections:
             await connection.connect()
+        await self.session.check_release()
         await self.session.connect()
         watch_threads()
         self._watchdog = Watchdog(self._db, "stand_in_heartbeat", self.session, self._interrupter.on_blocked)
@@ -147,6 +160,9 @@ class Runtime:
         self._maintenance.rescue([])
         self._doubt.set(self.session.trusted_until - monotonic())
         self._heartbeat.wake()
+
+    def on_outdated(self, error: OutdatedRelease) -> None:
+        self._retire(error)
 
     def on_clock_stepped_back(self) -> None:
         self._maintenance.gates.wake()

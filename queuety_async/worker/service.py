@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from time import monotonic
-from typing import Self, TypedDict
+from typing import NoReturn, Self, TypedDict
 
 import anyio
 
@@ -14,6 +14,7 @@ from ..core.checks import Duration, name_of, seconds_of, whole_number
 from ..core.errors import DatabaseError
 from ..core.job import registry
 from ..core.logs import get_logger
+from ..postgres.compatibility import OutdatedRelease
 from .runtime import Host, Runtime
 
 log = get_logger("queuety_async")
@@ -33,7 +34,10 @@ class WorkerOptions(TypedDict, total=False):
 
 
 class Worker:
-    """Works in the background while its `async with` block runs, and opens its app if need be."""
+    """Works in the background while its `async with` block runs, and opens its app if need be.
+
+    If a newer release makes an incompatible change to the schema, the worker logs that, and stops as at a shutdown.
+    """
 
     def __init__(
         self,
@@ -53,21 +57,27 @@ class Worker:
         self.job_timeout = seconds_of("job_timeout", job_timeout)
         self.shutdown_grace = seconds_of("shutdown_grace", shutdown_grace, allow_zero=True)
         self._runtime: Runtime | None = None
+        self._is_entered = False
         self._closers = AsyncExitStack()
         self._hurried = False
+        self._outdated: OutdatedRelease | None = None
+        self._retiring: asyncio.Task[None] | None = None
+        self._has_retired = asyncio.Event()
 
     async def __aenter__(self) -> Self:
-        if self._runtime is not None:
+        if self._is_entered:
             raise RuntimeError("this worker is already running: make another with app.worker()")
-        self._hurried = False
-        async with AsyncExitStack() as closers:
-            await closers.enter_async_context(self.app)
+        self._hurried, self._outdated, self._retiring, self._has_retired = False, None, None, asyncio.Event()
+        async with AsyncExitStack() as app_closer, AsyncExitStack() as closers:
+            await app_closer.enter_async_context(self.app)
             for hook in self.app.worker_hooks:
                 await closers.enter_async_context(hook(self.app))
-            runtime = Runtime(self.app, self.queues, self.concurrency, self.job_timeout)
+            runtime = Runtime(self.app, self.queues, self.concurrency, self.job_timeout, self._retire)
             closers.push_async_callback(runtime.close)
             await runtime.start()
             self._runtime, self._closers = runtime, closers.pop_all()
+            self._is_entered = True
+            app_closer.pop_all()
         log.info(
             "worker %s started with concurrency %d; queues: %s; jobs: %s",
             runtime.session.id,
@@ -79,23 +89,50 @@ class Worker:
 
     async def __aexit__(self, *_: object) -> None:
         """Stop claiming, wait for `shutdown_grace`, then cancel the rest and put them back."""
+        self._is_entered = False
+        with anyio.CancelScope(shield=True):
+            try:
+                await (self._retiring or self._stop())
+            finally:
+                await self.app.__aexit__(None, None, None)
+
+    async def _stop(self) -> None:
         runtime, self._runtime = self._runtime, None
         assert runtime is not None
-        with anyio.CancelScope(shield=True):
-            async with self._closers:
-                try:
-                    await self._let_jobs_finish(runtime)
-                finally:
-                    await self._sign_off(runtime)
+        async with self._closers:
+            try:
+                await self._let_jobs_finish(runtime)
+            finally:
+                await self._sign_off(runtime)
+
+    def _retire(self, error: OutdatedRelease) -> None:
+        """Stop without waiting for the host to leave the block. The app stays open for the host."""
+        if not error.is_pending:
+            self.hurry()  # Its jobs have been taken from it, and their outcomes can no longer be written.
+        if self._runtime is None or self._outdated is not None:
+            return
+        log.error("worker %s is stopping, since %s", self._runtime.session.id, error)
+        self._outdated = error
+        self._retiring = asyncio.create_task(self._stop(), name="queuety-worker-stop")
+        self._retiring.add_done_callback(lambda _: self._has_retired.set())
+
+    async def wait(self) -> NoReturn:
+        """Wait, inside the block, until an upgrade of the schema stops the worker. Then raise `ConfigurationError`."""
+        await self._has_retired.wait()
+        assert self._outdated is not None
+        raise self._outdated
 
     def hurry(self) -> None:
         """End the grace of this worker's shutdown now."""
         self._hurried = True
 
     async def drain(self) -> None:
-        """Work until nothing that this worker could run is due, waiting or running, on any worker."""
+        """Work until nothing that this worker could run is due, waiting or running, on any worker.
+
+        Raises `ConfigurationError` if an upgrade of the schema stops the worker first.
+        """
         async with AsyncExitStack() as stack:
-            if self._runtime is None:
+            if not self._is_entered:
                 await stack.enter_async_context(self)
             pause = 0.005
             while (runtime := self._runtime) is not None:
@@ -108,6 +145,8 @@ class Worker:
                             return
                     pause = min(pause * 1.5, 0.25)
                 await asyncio.sleep(pause)
+            if self._outdated is not None:
+                await self.wait()
 
     async def _let_jobs_finish(self, runtime: Runtime) -> None:
         runtime.stop_claiming()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from time import monotonic
 from typing import Any, Protocol
@@ -11,8 +13,9 @@ from typing import Any, Protocol
 import asyncpg
 import msgspec
 
-from ..core.errors import ConfigurationError
+from ..core.errors import ConfigurationError, DatabaseError
 from ..core.job import registry
+from ..postgres.compatibility import OutdatedRelease, check_compatibility
 from ..postgres.connection import CONNECT_TIMEOUT
 from ..postgres.database import Database
 from ..postgres.messages import Message, read_message
@@ -34,6 +37,7 @@ class Listener(Protocol):
     def on_joined(self) -> None: ...
     def on_replaced(self) -> None: ...
     def on_lost(self) -> None: ...
+    def on_outdated(self, error: OutdatedRelease) -> None: ...
 
 
 class Session:
@@ -79,6 +83,11 @@ class Session:
 
         return await self._connection.run(work)
 
+    async def check_release(self) -> None:
+        """Raise `OutdatedRelease` if the schema no longer lets this release work, or is about not to."""
+        (versions,) = await self._connection.fetch("compatibility")
+        check_compatibility(self._db.sql.schema, *versions)
+
     async def connect(self) -> None:
         await self._connection.run(self._join)
 
@@ -111,6 +120,23 @@ class Session:
 
         That time counts only while this session stayed up: after an outage, every worker looks dead.
         """
+        try:
+            return await self._beat(running, locks)
+        except DatabaseError as error:
+            # If an upgrade went ahead while this worker was out of touch, the functions that it calls are gone.
+            if error.sqlstate is not None:
+                with self._reporting_if_outdated():
+                    await self.check_release()
+            raise
+
+    @contextmanager
+    def _reporting_if_outdated(self) -> Iterator[None]:
+        try:
+            yield
+        except OutdatedRelease as error:
+            self._listener.on_outdated(error)
+
+    async def _beat(self, running: int, locks: object) -> list[tuple[int, datetime]]:
         if not self.is_connected:
             await self.connect()
         joined, missing, self._missing = self._joined, self._missing, {}
@@ -124,7 +150,9 @@ class Session:
         self._published = len(names) if names else self._published
         if self._joined is not joined or not self.is_connected:
             return []
-        ((ids, last_seen, server_time, self.lock_allowance),) = rows
+        ((ids, last_seen, server_time, self.lock_allowance, versions),) = rows
+        with self._reporting_if_outdated():
+            check_compatibility(self._db.sql.schema, *versions)
         self.renewed_at = sent_at
         self.extend(sent_at)
         if self._server_time is not None and server_time < self._server_time:

@@ -154,17 +154,16 @@ async def test_a_role_without_ddl_is_told_to_migrate_and_then_works_and_rescues(
         assert "failed while" not in victim.log
 
 
-async def test_a_schema_newer_than_the_code_is_refused(app, workers):
-    await sql(app, "INSERT INTO queuety.migrations (version) VALUES (999)")
+async def test_a_newer_schema_that_is_incompatible_is_refused(app, workers):
+    await sql(app, "INSERT INTO queuety.migrations (version, is_breaking) VALUES (999, true)")
     await Task().dispatch()
     worker = workers.spawn()
-    assert await worker.exited() == 1
+    assert await worker.exited() == 78
     assert re.search(r"version 999, newer .* upgrade queuety-async", worker.log)
     assert await counts(app) == {"pending": 1}
 
 
-async def test_eight_processes_install_once_and_an_ordinary_start_runs_no_ddl(server, tmp_path):
-    await execute(server, "ALTER DATABASE postgres SET log_statement = ddl")
+async def test_eight_processes_install_once_and_an_ordinary_start_is_two_reads(server, tmp_path):
     workers = Workers(Queuety(server.dsn), __name__, tmp_path)
     blocker = await asyncpg.connect(server.dsn)
     await blocker.execute("SELECT pg_advisory_lock(hashtextextended('\"queuety\".migrations', 0))")
@@ -177,10 +176,13 @@ async def test_eight_processes_install_once_and_an_ordinary_start_runs_no_ddl(se
         await eventually(all_are_about_to_install, 90)
         await blocker.close()
         assert [await process.exited() for process in processes] == [0] * 8
-        assert await workers.spawn("--drain").exited() == 0
     finally:
         workers.stop()
-    assert server.log.count("LOG:  statement:") == 1
+    await execute(server, "ALTER DATABASE postgres SET log_statement = 'all'")
+    async with Queuety(server.dsn):
+        start = server.log
+    assert "$migration$" not in start
+    assert len(re.findall(r"LOG: .*(queuety|pg_class)", start)) == 2
     assert "ERROR" not in server.log
 
 

@@ -46,15 +46,42 @@ SELECT pg_catalog.string_agg(cure, '; ' ORDER BY name) FROM (
 ) AS cures
 
 -- name: is_installed
--- Reads the catalog as a table: to_regclass could answer from a cache that predates another process's install.
-SELECT count(c.oid) > 0, count(n.oid) > 0
-FROM pg_namespace n LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = 'migrations' WHERE n.nspname = $1
+-- Whether there are tables, and the functions with this digest. It reads the catalog as a table, since to_regclass
+-- could answer from a cache that predates another process's install.
+SELECT EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = 'migrations'),
+       EXISTS (SELECT FROM pg_proc WHERE pronamespace = n.oid AND proname = ('repair_sequences_' || $2::text)::name)
+FROM (SELECT (SELECT oid FROM pg_namespace WHERE nspname = $1)) n(oid)
 
--- name: version
-SELECT max(version) FROM queuety.migrations
+-- name: check_schema
+SELECT version, oldest_version, queuety.repair_sequences() FROM queuety.compatibility
 
--- name: lock_migrations
-SELECT pg_advisory_xact_lock(hashtextextended('queuety.migrations', 0))
+-- name: schema_version
+-- This reads any version of the table, whichever columns it has.
+SELECT max(version), coalesce(max(version) FILTER (WHERE to_jsonb(m) @> '{"is_breaking": true}'), 0)
+FROM queuety.migrations m
 
--- name: create_migrations
-CREATE TABLE queuety.migrations (version int PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now());
+-- name: compatibility
+-- It calls none of our functions, so that it still works once they have been dropped.
+SELECT version, oldest_version, pending_version FROM queuety.compatibility
+
+-- name: is_migrating
+SELECT NOT pg_try_advisory_xact_lock_shared(hashtextextended('queuety.migrations', 0))
+
+-- name: running_workers
+-- The workers that may be running jobs, in words, or null. It works on every version of the schema. A worker that has
+-- lost its session has a few seconds to come back, and one that has a session may be silent for longer.
+SELECT string_agg('worker ' || id || ' (pid ' || w.pid || ' on ' || host || ')', ', ' ORDER BY id)
+FROM queuety.workers w
+WHERE greatest(seen_at, pg_postmaster_start_time()) > clock_timestamp() - CASE WHEN EXISTS (
+    SELECT FROM pg_locks
+    WHERE locktype = 'advisory' AND classid = w.tableoid AND objid = w.id AND objsubid = 2 AND mode = 'ExclusiveLock'
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+) THEN interval '30 seconds' ELSE interval '5 seconds' END
+
+-- name: announce_upgrade
+-- The notice lapses unless it is renewed, so that old workers can start again if the upgrade is called off.
+INSERT INTO queuety.pending_upgrades VALUES ($1, clock_timestamp() + interval '5 seconds')
+ON CONFLICT (version) DO UPDATE SET expires_at = excluded.expires_at
+
+-- name: forget_reused_ids
+DELETE FROM queuety.history WHERE id IN (SELECT id FROM queuety.live);

@@ -2,7 +2,8 @@
 SELECT queuety.join_workers($1, $2, $3, $4, $5, $6), queuety.channel('workers'), queuety.lock_allowance()
 
 -- name: heartbeat
--- It returns no row if this worker was given up for dead. Else it lists the others that look dead.
+-- It returns no row if this worker was given up for dead. Else it lists the others that look dead,
+-- and says which releases may run.
 WITH missing AS (
     SELECT id, seen_at FROM queuety.workers
     WHERE CASE WHEN id <> $1 THEN lost OR seen_at < queuety.after(-$5::float8) OR NOT queuety.is_connected(id) END
@@ -10,7 +11,8 @@ WITH missing AS (
 UPDATE queuety.workers
 SET seen_at = clock_timestamp(), running = $2, locks = $3::text::jsonb, names = coalesce($4, names)
 WHERE id = $1 AND NOT lost
-RETURNING ARRAY(SELECT id FROM missing), ARRAY(SELECT seen_at FROM missing), seen_at, queuety.lock_allowance()
+RETURNING ARRAY(SELECT id FROM missing), ARRAY(SELECT seen_at FROM missing), seen_at, queuety.lock_allowance(),
+          (SELECT ARRAY[version, oldest_version, pending_version] FROM queuety.compatibility)
 
 -- name: stand_in_heartbeat
 UPDATE queuety.workers SET seen_at = clock_timestamp() WHERE id = $1 AND NOT lost RETURNING id

@@ -24,13 +24,16 @@ ALTER TABLE queuety.live
     -- Half of each page is left free, so that the claimed version of a row fits beside the first.
     SET (fillfactor = 45);
 
--- No worker runs during this migration. Running jobs go back to their lanes, and so do those that waited at a
--- gate, which find their lines when they are next claimed.
+-- No worker runs during this migration, so a job that is marked as running has lost its worker, and goes back as a
+-- rescued one does. Those that waited at a gate go back to their lanes, and find their lines when next claimed.
 UPDATE queuety.live
-SET place = CASE WHEN status = 'waiting' AND line IS NULL THEN 'chain' WHEN losses >= 2 THEN 'suspects' ELSE 'lane' END,
+SET place = CASE WHEN status = 'waiting' AND line IS NULL THEN 'chain'
+                 WHEN losses + CAST(status = 'processing' AS int) >= 2 THEN 'suspects' ELSE 'lane' END,
     status = CASE WHEN status = 'waiting' AND line IS NULL THEN 'waiting' ELSE 'pending' END,
-    reason = CASE WHEN line IS NULL OR was_cancelling THEN reason END,
-    attempts = attempts - CASE WHEN status = 'processing' THEN 1 ELSE 0 END,
+    reason = CASE WHEN was_cancelling THEN reason WHEN status = 'processing' THEN 'its worker was lost'
+                  WHEN line IS NULL THEN reason END,
+    attempts = attempts - CAST(status = 'processing' AS int),
+    losses = losses + CAST(status = 'processing' AS int),
     cancelling = CASE WHEN was_cancelling THEN 'now' END,
     worker = NULL, line = NULL
 WHERE status <> 'pending' OR line IS NOT NULL OR losses >= 2;

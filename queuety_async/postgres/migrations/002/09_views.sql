@@ -31,7 +31,8 @@ FROM queuety.history;
 
 -- This view is for users' own queries. PostgreSQL's JSON operators refuse a whole document that has a NUL
 -- in any string, so here each NUL is shown as U+FFFD. Escaped backslashes are first put out of the way.
-CREATE VIEW queuety.jobs AS
+-- It is replaced and never dropped, so that grants on it and views over it last. New columns go at its end.
+CREATE OR REPLACE VIEW queuety.jobs AS
 SELECT id, name, queue, status, priority, attempts, max_attempts,
        CAST(CASE WHEN strpos(payload, $$\u0000$$) = 0 THEN payload ELSE replace(replace(
            payload, $$\\$$, $$\u005c$$), $$\u0000$$, $$\ufffd$$) END AS json) AS payload,
