@@ -8,7 +8,8 @@ import logging
 import os
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 import click
@@ -57,10 +58,11 @@ def run_worker(worker: Worker, *, drain: bool) -> None:
     gc.set_threshold(50_000)
 
     main = loop.create_task(_work(worker, stop, drain))
-    while not main.done():
+    ended = loop.create_task(asyncio.wait([main]))
+    while not ended.done():
         # When a task that a job started calls sys.exit(), asyncio raises that here as well as in the job.
         with suppress(SystemExit, KeyboardInterrupt):
-            loop.run_until_complete(main)
+            loop.run_until_complete(ended)
     error = main.exception()
     if isinstance(error, OutdatedRelease):
         _exit_after(2, OUTDATED)
@@ -70,12 +72,22 @@ def run_worker(worker: Worker, *, drain: bool) -> None:
 
 
 async def _work(worker: Worker, stop: asyncio.Event, drain: bool) -> None:
-    async with worker:
-        ends = [asyncio.ensure_future(end) for end in (stop.wait(), worker.drain() if drain else worker.wait())]
-        done, pending = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        for task in pending:
-            task.cancel()
-        done.pop().result()
+    async with AsyncExitStack() as stack:
+        # Opening the app may take any time, if it has to wait for old workers before it upgrades the schema.
+        await _unless_stopped(stack.enter_async_context(worker.app), stop)
+        if not stop.is_set():
+            await stack.enter_async_context(worker)
+            await _unless_stopped(worker.drain() if drain else worker.wait(), stop)
+
+
+async def _unless_stopped(work: Awaitable[object], stop: asyncio.Event) -> None:
+    ends = [asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())]
+    done, pending = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await asyncio.wait(ends)
+    for task in done:
+        task.result()
 
 
 def _exit_after(seconds: float, status: int) -> None:

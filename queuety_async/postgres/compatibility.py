@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import asyncpg
+
 from ..core.errors import ConfigurationError
 from .release import this_release
+
+FUNCTIONS_ARE_GONE = "If a newer release has upgraded the schema, upgrade queuety-async and restart this process."
 
 
 class OutdatedRelease(ConfigurationError):
@@ -15,6 +19,11 @@ class OutdatedRelease(ConfigurationError):
             f"{this_release().version} that this code knows, and not compatible with it: upgrade queuety-async"
         )
         self.is_pending = is_pending
+
+
+def are_functions_gone(error: Exception) -> bool:
+    """Whether this is what a process meets that has stayed open through a breaking migration."""
+    return isinstance(error, asyncpg.UndefinedFunctionError) and f"_{this_release().digest}(" in str(error)
 
 
 def check_compatibility(schema: str, version: int, oldest_version: int, pending_version: int | None = None) -> None:

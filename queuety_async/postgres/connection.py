@@ -17,6 +17,7 @@ from ..core.checks import printable
 from ..core.errors import DatabaseError
 from .address import CONNECT_TIMEOUT as CONNECT_TIMEOUT
 from .address import DRIVER_ERRORS, Address, socket_of
+from .compatibility import FUNCTIONS_ARE_GONE, are_functions_gone
 from .deadlines import Deadline
 from .statements import Sql
 
@@ -117,7 +118,8 @@ class Connection:
         if getattr(error, "severity_en", None) == "ERROR" and self._connection is not None:
             if isinstance(error, asyncpg.ReadOnlySQLTransactionError) or self._connection.is_in_transaction():
                 self.close()  # After a failover, the same address may lead to the new primary.
-            return DatabaseError(f"PostgreSQL refused a statement: {printable(str(error))}", sqlstate=sqlstate)
+            cause = printable(str(error)) + (f" {FUNCTIONS_ARE_GONE}" if are_functions_gone(error) else "")
+            return DatabaseError(f"PostgreSQL refused a statement: {cause}", sqlstate=sqlstate)
         self.close()
         cause = f"no answer in {timeout:g} s" if self._overdue else printable(str(error))
         return DatabaseError(
