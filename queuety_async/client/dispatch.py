@@ -6,6 +6,7 @@ import asyncio
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from time import monotonic
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from ..postgres import callers
 from ..postgres.batching import Batcher
 from ..postgres.connection import QUERY_TIMEOUT
 from ..postgres.database import Database
+from ..postgres.deadlines import Deadline, responsive_timeout
 from .announcer import Announcer
 from .rows import Columns, Options, Row
 
@@ -55,14 +57,19 @@ class Dispatcher:
 
     async def _store_contested(self, row: Row) -> Stored:
         """Twins take turns and wait in short spells, or a few of them would tie up every connection."""
-        give_up_at = monotonic() + QUERY_TIMEOUT
-        async with self._turns.setdefault(row.settings.unique_key, asyncio.Lock()):
-            while monotonic() < give_up_at:
-                try:
-                    return (await self.send([row], SHORT_WAIT))[0]
-                except DispatchError as error:
-                    if error.sqlstate != asyncpg.LockNotAvailableError.sqlstate:
-                        raise
+        overdue = asyncio.Event()
+        deadline = Deadline(overdue.set)
+        deadline.start(QUERY_TIMEOUT)
+        try:
+            async with self._turns.setdefault(row.settings.unique_key, asyncio.Lock()):
+                while not overdue.is_set():
+                    try:
+                        return (await self.send([row], SHORT_WAIT))[0]
+                    except DispatchError as error:
+                        if error.sqlstate != asyncpg.LockNotAvailableError.sqlstate:
+                            raise
+        finally:
+            deadline.stop()
         raise DispatchError(
             f"the job was not stored: a transaction that used the same unique key stayed open for {QUERY_TIMEOUT:g} s"
         )
@@ -152,7 +159,7 @@ class _SharedStatement:
         try:
             # A send is over in 26 s at worst, so only a batch that has waited needs a timer to keep to DEADLINE.
             waited = monotonic() - batch[0][2]
-            async with asyncio.timeout(max(DEADLINE - 1 - waited, 0.5) if waited > 3 else None):
+            async with responsive_timeout(max(DEADLINE - 1 - waited, 1)) if waited > 3 else nullcontext():
                 results = await self._dispatcher.send([row for row, _, _ in batch], self._patience)
         except TimeoutError:
             self._fail(batch, DatabaseError(f"PostgreSQL did not answer within {DEADLINE} s"), True)
