@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 
@@ -15,7 +16,7 @@ class SafeLogger(logging.LoggerAdapter[logging.Logger]):
         try:
             self.logger.log(level, msg, *args, stacklevel=2, **options)
         except Exception:
-            traceback.print_exc()
+            _print_error()
 
     def with_fields(self, level: int, message: str, fields: Mapping[str, object]) -> None:
         """Log a record with these attributes, which replace any that a record factory has set."""
@@ -26,7 +27,12 @@ class SafeLogger(logging.LoggerAdapter[logging.Logger]):
             vars(record).update(fields)
             logger.handle(record)
         except Exception:
-            traceback.print_exc()
+            _print_error()
+
+
+def _print_error() -> None:
+    with suppress(OSError, ValueError):  # Standard error may be closed, or a broken pipe.
+        traceback.print_exc()
 
 
 def get_logger(name: str) -> SafeLogger:

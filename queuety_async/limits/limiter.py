@@ -162,6 +162,16 @@ class Limiter:
         for future in futures:
             if not future.done():
                 future.set_exception(error())
+        self._restore(batch)
+
+    def put_back(self, batch: Batch) -> None:
+        """The statement was refused for something else that it carried, so all of this goes with the next."""
+        self._requests[:0], self._looks[:0] = batch.requests, batch.looks
+        self.errands.looks.extend(batch.errands.looks)
+        self.errands.sweep |= batch.errands.sweep
+        self._restore(batch)
+
+    def _restore(self, batch: Batch) -> None:
         self.accounts.restore(batch.reports, batch.errands.settlements)
         for name in "withdrawn", "shortened", "outdated", "rechecks":
             if lost := getattr(batch.errands, name):

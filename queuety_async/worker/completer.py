@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from time import monotonic
 from typing import TypeVar
 
-from ..core.errors import DatabaseError
 from ..core.logs import get_logger
 from ..core.service import Alarm
 from ..limits.lines import Line
@@ -25,6 +25,8 @@ MAX_BATCH = 2000
 MAX_BATCH_BYTES = 8_000_000
 LONGEST_PAUSE = 5.0
 PROGRESS_EVERY = 0.1
+CHECK_LOCKS_EVERY = 0.25
+LOCK_TIMEOUT = "55P03"
 # These classes of SQLSTATE say that PostgreSQL will never take the data, as opposed to not now.
 _REFUSED_DATA = ("22", "23", "54", "P0")
 
@@ -39,17 +41,22 @@ class Entry:
     line: Line | None = None
     failures: int = 0
     retry_at: float = 0
+    may_be_recorded: bool = False
 
 
 class Completer:
     """After a statement fails, batches are halved until the outcome at fault is alone. That one is then set aside,
-    and tried by itself from time to time."""
+    and tried by itself from time to time. An outcome whose row someone has locked waits until the row is free."""
 
     def __init__(self, send_soon: Callable[[], None]) -> None:
         self._send_soon = send_soon
         self._alarm = Alarm(send_soon)
         self._entries: deque[Entry] = deque()
         self._set_aside: list[Entry] = []
+        self._locked: list[Entry] = []
+        self._check_locks_at = math.inf
+        self._retry_at = 0.0  # Until then, no outcome that was set aside is tried.
+        self._retry_began = 0.0
         self._progress: dict[Run, object] = {}
         self._batch_size = MAX_BATCH
         self.unrecorded: set[Run] = set()
@@ -58,7 +65,7 @@ class Completer:
     @property
     def backlog(self) -> int:
         """How many outcomes are waiting to be written. Each keeps a slot from being filled."""
-        return len(self._entries) + max(len(self._set_aside) - 10, 0)
+        return len(self._entries) + max(len(self._set_aside) + len(self._locked) - 10, 0)
 
     def add(self, entry: Entry) -> None:
         if not self._entries:
@@ -71,10 +78,12 @@ class Completer:
 
     def take_batch(self, arguments: WorkArguments) -> list[Entry]:
         """Fill in the outcomes and the progress to write next. `succeeded` or `failed` must follow."""
-        if self._progress:
-            reports = [{"id": run.id, "claim": run.claim, "progress": it} for run, it in self._progress.items()]
-            arguments.progress, self._progress = to_json(reports), {}
-        batch = self._take_set_aside() or self._take_entries()
+        batch = self._take_set_aside()
+        if not batch:
+            batch = self._take_entries()
+            if self._progress:
+                reports = [{"id": run.id, "claim": run.claim, "progress": it} for run, it in self._progress.items()]
+                arguments.progress, self._progress = to_json(reports), {}
         if finished := [entry for entry in batch if entry.outcome.kind in FINAL]:
             _describe_finished(finished, arguments)
         if len(finished) < len(batch):
@@ -85,17 +94,41 @@ class Completer:
         self._batch_size = min(self._batch_size + (self._batch_size + 1) // 2, MAX_BATCH)
         self.unrecorded.difference_update([entry.run for entry in batch])
         for entry in batch if refused else ():
-            if entry.run.id in (refused or ()) and not entry.run.completing:
+            if entry.run.id in (refused or ()) and not (entry.run.completing or entry.may_be_recorded):
                 log.warning("the outcome of %s was not recorded: the job has moved on without this run", entry.run)
 
     def failed(self, batch: list[Entry], error: Exception) -> None:
-        was_sent = not isinstance(error, DatabaseError) or error.sqlstate is not None or error.may_have_committed
+        is_unsure, sqlstate = getattr(error, "may_have_committed", True), getattr(error, "sqlstate", None)
+        was_sent = is_unsure or sqlstate is not None
+        for entry in batch if is_unsure else ():
+            entry.may_be_recorded = True
+        if sqlstate == LOCK_TIMEOUT:
+            self._check_locks_at = 0
         if was_sent and len(batch) == 1:
             self._put_aside(batch[0], error)
             return
         self._entries.extendleft(reversed(batch))
         if was_sent and batch:
             self._batch_size = len(batch) // 2
+
+    def ids_to_check_for_locks(self) -> list[int]:
+        """The jobs whose rows may be locked, if it is time to ask. `note_locked` takes the answer."""
+        if self._check_locks_at == math.inf:
+            return []
+        if (delay := self._check_locks_at - monotonic()) > 0:
+            self._alarm.set(delay)
+            return []
+        return [entry.run.id for entry in (*self._locked, *self._entries, *self._set_aside)]
+
+    def note_locked(self, ids: Collection[int]) -> None:
+        entries, set_aside = [*self._locked, *self._entries], self._set_aside
+        self._locked = [entry for entry in entries + set_aside if entry.run.id in ids]
+        self._entries = deque(entry for entry in entries if entry.run.id not in ids)
+        self._set_aside = [entry for entry in set_aside if entry.run.id not in ids]
+        for entry in self._locked:
+            entry.failures = 0
+        self._check_locks_at = monotonic() + CHECK_LOCKS_EVERY if self._locked else math.inf
+        self._alarm.set(CHECK_LOCKS_EVERY)
 
     def stop(self) -> None:
         self._alarm.clear()
@@ -115,14 +148,18 @@ class Completer:
         if not self._set_aside:
             return []
         entry = min(self._set_aside, key=lambda entry: entry.retry_at)
-        self._alarm.set(entry.retry_at - monotonic())
-        if entry.retry_at > monotonic():
+        if (delay := max(entry.retry_at, self._retry_at) - monotonic()) > 0:
+            self._alarm.set(delay)
             return []
+        self._retry_began = monotonic()
         self._set_aside.remove(entry)
         self._send_soon()
         return [entry]
 
     def _put_aside(self, entry: Entry, error: Exception) -> None:
+        if entry.failures:
+            # However many are set aside, trying them takes a fifth of the time at most.
+            self._retry_at = monotonic() + min(4 * (monotonic() - self._retry_began), LONGEST_PAUSE)
         entry.failures += 1
         entry.retry_at = monotonic() + min(0.02 * 4 ** min(entry.failures - 1, 10), LONGEST_PAUSE)
         self._set_aside.append(entry)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from time import monotonic
 
 import msgspec
 
@@ -26,18 +27,24 @@ DISTANT = 0.004
 LARGE = 64
 # These classes of SQLSTATE may strike after the procedure has committed, as a timeout does.
 _UNSURE = ("53", "57", "XX")
+# When the server refuses the exchange its own connection, it borrows another for this many seconds.
+BORROW_FOR = 10
+RESYNC_AGAIN_AFTER = 1
 
 
 class Exchange:
     """Only one round trip is under way at a time, so what the worker knows between two is all that it has."""
 
-    def __init__(self, connections: list[Connection], session: Session, queues: list[str] | None) -> None:
-        """The first connection is its own. It borrows the second under load, or if the first cannot connect."""
-        self._connections = connections
+    def __init__(self, own: Connection, spare: Connection, session: Session, queues: list[str] | None) -> None:
+        """It borrows the spare connection under load, and while the server will not let its own connect."""
+        self._own = own
+        self._spare = spare
+        self._borrow_until = 0.0
         self._session = session
         self._queues = queues
         self._backoff = Backoff("recording and claiming jobs")
         self._sweep_alarm = Alarm(self._sweep)
+        self._resync_alarm = Alarm(self._resync_soon)
         self._generation = 0
         self._is_in_doubt = False
         self._has_failed = False
@@ -49,7 +56,7 @@ class Exchange:
 
     @property
     def _lead(self) -> float:
-        round_trip = self._connections[0].round_trip
+        round_trip = self._own.round_trip
         return 1.5 * round_trip if round_trip > DISTANT else 0
 
     def sweep_in(self, delay: float | None) -> None:
@@ -60,24 +67,44 @@ class Exchange:
     def _sweep(self) -> None:
         self.limiter.errands.sweep = True
 
+    def _resync_soon(self) -> None:
+        self._is_in_doubt = True
+        self.batcher.wake()
+
     async def stop(self) -> None:
+        self._resync_alarm.clear()
         self._sweep_alarm.clear()
         self.completer.stop()
         await self.batcher.stop()
 
     async def _flush(self) -> None:
-        if self._is_in_doubt and not await self._resync():
-            return
+        try:
+            if self._is_in_doubt:
+                await self._resync()
+            if ids := self.completer.ids_to_check_for_locks():
+                ((locked,),) = await (await self._connection()).fetch("locked_jobs", ids)
+                self.completer.note_locked(set(locked))
+        except Exception as error:
+            await self._recover([], None, error)
+        else:
+            await self._send()
+
+    async def _send(self) -> None:
         arguments = WorkArguments()
         outcomes = self.completer.take_batch(arguments)
+        # An outcome that has failed alone goes alone, so that it fails nothing else and is blamed for nothing else.
+        goes_alone = len(outcomes) == 1 and outcomes[0].failures > 0
         # After a failure nothing is claimed until a statement has gone through.
-        if self._session.is_connected and not (self._has_failed and outcomes):
+        if self._session.is_connected and not (outcomes and (self._has_failed or goes_alone)):
             room = self.slots.room() - self.completer.backlog
             self.claimer.plan(arguments, room, self.slots.concurrency, self.slots.may_run_suspect)
         claims = arguments.lanes is not None or arguments.look_for_suspect
         if not (outcomes or claims or arguments.progress or self.limiter.has_news):
             return
-        limits = self._add_limits(arguments, outcomes)
+        arguments.worker, arguments.generation = self._session.id, self._generation
+        arguments.classes, arguments.served = list(registry), self._queues
+        has_limits = arguments.lines or (self.limiter.has_news and not goes_alone)
+        limits = self._add_limits(arguments, outcomes) if has_limits else None
         try:
             answer = await (self._work_in_halves if self._can_halve(arguments, outcomes, limits) else self._work)(
                 arguments
@@ -92,9 +119,10 @@ class Exchange:
             await asyncio.sleep(0)  # The refused join their lines before a later job's request goes out.
 
     async def _work(self, arguments: WorkArguments, connection: Connection | None = None) -> Answer:
-        answer = await (connection or self._connections[0]).call("work", arguments)
-        if not answer["known"]:
-            raise DatabaseError("this worker has been given up for dead, and has yet to join again")
+        answer = await (connection or await self._connection()).call("work", arguments)
+        # An answer may arrive after the worker has joined again. What it grants was taken back meanwhile.
+        if not answer["known"] or arguments.worker != self._session.id:
+            raise DatabaseError("this worker was given up for dead", may_have_committed=answer["known"])
         return answer
 
     def _can_halve(self, arguments: WorkArguments, outcomes: list[Entry], limits: Batch | None) -> bool:
@@ -103,13 +131,14 @@ class Exchange:
             min(arguments.wanted, len(outcomes) + (len(limits.requests) if limits else 0)) >= LARGE
             and arguments.lanes is not None
             and not (arguments.look_for_suspect or self.claimer.expects_lines)
-            and self._connections[1].is_idle
+            and self._own.is_connected
+            and self._spare.is_idle
         )
 
     async def _work_in_halves(self, arguments: WorkArguments) -> Answer:
         """Claim on the second connection while the first does the rest, so that the server uses two cores."""
         claim, rest = arguments.halves()
-        claiming = asyncio.create_task(self._work(claim, self._connections[1]))
+        claiming = asyncio.create_task(self._work(claim, self._spare))
         try:
             answer = await self._work(rest)
         except BaseException:
@@ -124,11 +153,7 @@ class Exchange:
             self.claimer.failed()
             return answer
 
-    def _add_limits(self, arguments: WorkArguments, outcomes: list[Entry]) -> Batch | None:
-        arguments.worker, arguments.generation = self._session.id, self._generation
-        arguments.classes, arguments.served = list(registry), self._queues
-        if not (self.limiter.has_news or arguments.lines):
-            return None
+    def _add_limits(self, arguments: WorkArguments, outcomes: list[Entry]) -> Batch:
         limits = self.limiter.collect(parkings_of(outcomes) if arguments.lines else ())
         for name, value in msgspec.structs.asdict(limits.arguments).items():
             setattr(arguments, name, value)
@@ -150,37 +175,39 @@ class Exchange:
     async def _recover(self, outcomes: list[Entry], limits: Batch | None, error: Exception) -> None:
         self.completer.failed(outcomes, error)
         self.claimer.failed()
-        self.limiter.fail(limits or self.limiter.collect(), lambda: Return("its limits could not be checked"))
         self._has_failed = True
         self.batcher.wake()
         sqlstate = getattr(error, "sqlstate", None)
         if getattr(error, "may_have_committed", True) or (sqlstate or "").startswith(_UNSURE):
             self._is_in_doubt = True
-        if sqlstate is None or len(outcomes) <= 1:
-            await self._pause_after(error)
+        if sqlstate is not None and outcomes:
+            # One of the outcomes is the likely cause, and the completer sees to that. The rest is sent again.
+            if limits is not None:
+                self.limiter.put_back(limits)
+        else:
+            self.limiter.fail(limits or self.limiter.collect(), lambda: Return("its limits could not be checked"))
+            await self._backoff.failed(error)
 
-    async def _pause_after(self, error: Exception) -> None:
-        own, *others = self._connections
-        if not own.is_connected and others[0].is_connected:
-            self._connections = [*others, own]
-        await self._backoff.failed(error)
+    async def _connection(self) -> Connection:
+        if not self._own.is_connected and monotonic() >= self._borrow_until:
+            try:
+                await self._own.connect()
+            except DatabaseError:
+                if not self._spare.is_connected:
+                    raise
+                self._borrow_until = monotonic() + BORROW_FOR
+        return self._own if self._own.is_connected else self._spare
 
-    async def _resync(self) -> bool:
+    async def _resync(self) -> None:
         """A statement may have committed although its answer was lost. Undo its claims, and restate what is held."""
+        connection = await self._connection()
         self._generation += 1
         runs = list(self.completer.unrecorded)
         known = [run.id for run in runs], [run.claim for run in runs]
-        try:
-            ((returned, gates),) = await self._connections[0].fetch(
-                "resync", self._session.id, self._generation, *known
-            )
-        except Exception as error:
-            self.limiter.fail(self.limiter.collect(), lambda: Return("its limits could not be checked"))
-            await self._pause_after(error)
-            self.batcher.wake()
-            return False
-        if returned:
-            log.warning("returned %d jobs that were claimed by a statement whose answer was lost", returned)
-        self.limiter.accounts.report_levels(gates)
+        (answer,) = await connection.fetch("resync", self._session.id, self._generation, *known)
+        if answer["returned"]:
+            log.warning("returned %d jobs that were claimed by a statement whose answer was lost", answer["returned"])
+        if answer["has_locked"]:
+            self._resync_alarm.set(RESYNC_AGAIN_AFTER)
+        self.limiter.accounts.report_levels(answer["gates"])
         self._is_in_doubt = False
-        return True

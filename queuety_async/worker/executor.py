@@ -141,7 +141,7 @@ class Executor:
         if run.completing:
             # If `complete()` left the row locked, recording the outcome would wait for it.
             with suppress(DatabaseError, asyncio.CancelledError):
-                while (await self._connection.fetch("is_locked", run.id))[0][0]:
+                while (await self._connection.fetch("locked_jobs", [run.id]))[0][0]:
                     await asyncio.sleep(0.05)
         if outcome.kind == "buried" and outcome.error is not None:
             run.release_all()

@@ -15,8 +15,10 @@ from time import monotonic
 from .wire import Head, LaneClaim
 
 LANES_PER_CLAIM = 64
-# A head that is due and was not claimed is locked, perhaps for long. It is tried again after this many seconds.
+# A head that is due and was not claimed is locked, perhaps for long. It is tried again after a pause that
+# doubles from the first of these seconds to the second.
 LOCKED_PAUSE = 0.005
+LONGEST_LOCKED_PAUSE = 0.1
 
 Key = tuple[str, int, str]
 
@@ -32,6 +34,7 @@ class Lane:
     cursor: tuple[int, int] | None = None
     due_at: float = float("inf")
     state: str = "later"
+    pause: float = LOCKED_PAUSE
 
 
 class Turns:
@@ -120,10 +123,12 @@ class Lanes:
         now = monotonic()
         for lane in [lane for lane in reversed(claimed) if lane.key not in served]:
             if not was_full:
-                lane.due_at = max(lane.due_at, now + LOCKED_PAUSE)
+                lane.due_at = max(lane.due_at, now + lane.pause)
+                lane.pause = min(2 * lane.pause, LONGEST_LOCKED_PAUSE)
             if self._is_due_again(lane, now):
                 self._turns_of(lane).old.appendleft(lane)
         for lane in [lane for lane in claimed if lane.key in served]:
+            lane.pause = LOCKED_PAUSE
             if self._is_due_again(lane, now):
                 self._turns_of(lane).old.append(lane)
                 self._due[lane.key[0]] = self._due.pop(lane.key[0])

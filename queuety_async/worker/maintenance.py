@@ -15,9 +15,15 @@ from ..postgres.connection import Connection
 log = get_logger("queuety_async")
 
 MAINTAIN_EVERY = 10
+PROMPTLY = 1
 NEVER = 86_400
 # Checking 100 lines makes 100 claims, which must leave time for the jobs that can run.
 RECHECK_PAUSE = 0.05
+PROMPT_TASKS = {
+    "deliver_outbox": "delivering the outbox",
+    "expire_jobs": "ending expired jobs",
+    "continue_flows": "continuing flows",
+}
 _FIRST_LINE = -(2**63)
 
 
@@ -31,11 +37,15 @@ class Maintenance:
         self._last_line: int | None = _FIRST_LINE
         self._rescue = Service("rescuing jobs", self._rescue_dead)
         self._recheck = Service("checking lines for changed limits", self._recheck_lines)
+        self._prompt = [
+            Service(activity, partial(self._step, query, pause=PROMPTLY)) for query, activity in PROMPT_TASKS.items()
+        ]
         self.gates = Service("maintaining gates", partial(self._step, "maintain_gates"))
         self.services = [
             self._rescue,
             self._recheck,
             self.gates,
+            *self._prompt,
             Service("freeing dead callers' slots", self._forget_dead_holders),
             Service("compacting the counts of jobs", partial(self._step, "compact_job_counts")),
         ]
@@ -48,14 +58,19 @@ class Maintenance:
         if dead:
             self._rescue.wake()
 
+    def catch_up(self) -> None:
+        """Do now what is otherwise done each second."""
+        for service in self._prompt:
+            service.wake()
+
     def recheck_lines(self) -> None:
         """A worker has come or gone, so the limits in the code may have changed."""
         self._deployed_at, self._last_line = monotonic(), _FIRST_LINE
         self._recheck.wake()
 
-    async def _step(self, query: str, *args: object) -> float:
+    async def _step(self, query: str, *args: object, pause: float | None = None) -> float:
         ((has_more,),) = await self._connection.fetch(query, *args)
-        return 0.01 if has_more else self._pause
+        return 0.01 if has_more else pause or self._pause
 
     async def _rescue_dead(self) -> float:
         while self._dead:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from time import monotonic
-
 from ..core.job import registry
 from ..core.service import Service
 from ..postgres.connection import Connection
@@ -34,7 +32,7 @@ class Poller:
     async def _poll(self) -> float:
         if self._restart:
             self._last_lane, self._restart, self._is_reading_all = None, False, True
-        began, claimer = monotonic(), self._exchange.claimer
+        claimer = self._exchange.claimer
         (found,) = await self._connection.fetch("poll", self._session.id, list(registry), self._queues, self._last_lane)
         self._last_lane = found["last_lane"]
         self._is_reading_all = self._is_reading_all and self._last_lane is not None
@@ -44,7 +42,7 @@ class Poller:
         if found["offer"]:
             claimer.note_offer(*read_offer(found["offer"]))
         self._exchange.sweep_in(found["wake_in"])
-        if self._is_reading_all or found["has_more"]:
+        if self._is_reading_all:
             return 0
         # Behind an old snapshot the start of each lane is all dead rows, and polling must not take over.
-        return min(max(POLL_EVERY, 20 * (monotonic() - began)), 30)
+        return min(max(POLL_EVERY, 20 * float(found["seconds"])), 30)

@@ -183,7 +183,7 @@ class Run(Owner):
             self.result = result = await job.handle()
         finally:
             # What excludes other jobs must last for as long as any of this job's code runs.
-            if self.threads and (self.is_ordered or self.held_locks()):
+            if self.threads is not None and (self.is_ordered or self.held_locks()):
                 await outlast(self.threads)
         return result
 

@@ -72,7 +72,7 @@ class Runtime:
         self._connections = [db.connection(timeout=BULK_TIMEOUT) for _ in range(2)]
         upkeep = self._connections[1]
         self.session = Session(db, queues, concurrency, self)
-        self.exchange = exchange = Exchange(list(self._connections), self.session, queues)
+        self.exchange = exchange = Exchange(self._connections[0], upkeep, self.session, queues)
         self.slots, self.unrecorded = exchange.slots, exchange.completer.unrecorded
         self._locks = AdvisoryLocks(self.session, app.schema)
         settings = Settings(concurrency, job_timeout, app.middleware, app.observers, contextvars.copy_context())
@@ -139,6 +139,7 @@ class Runtime:
             case "left":
                 self._maintenance.recheck_lines()
             case "poll":
+                self._maintenance.catch_up()
                 self._poller.read_all()
 
     def on_joined(self) -> None:

@@ -41,12 +41,12 @@ def watch_threads() -> None:
 
 async def outlast(threads: set[object]) -> None:
     """Wait for these threads to end, whatever tries to cancel the wait."""
-    while True:
-        # The first pause also lets a call that had just been handed to its thread begin.
+    # If the job was cancelled, a call that had just been handed to its thread may be about to begin.
+    may_begin = (task := asyncio.current_task()) is not None and task.cancelling() > 0
+    while threads or may_begin:
+        may_begin = False
         with suppress(asyncio.CancelledError):
             await asyncio.sleep(0.005)
-        if not threads:
-            return
 
 
 @cache

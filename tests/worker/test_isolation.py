@@ -1,13 +1,13 @@
 """What one job or caller gets wrong, or holds on to, stays its own problem."""
 
-import asyncio
-
 import asyncpg
 import pytest
 
 from queuety_async import Defer, Job, Skip, Wait, current_job
 from queuety_async.middleware import ConcurrencyLimited, RateLimited, UniqueJob, WithoutOverlapping
 from tests.support import counts, eventually, has_counts, reaches, sql
+
+from .jobs import Held
 
 
 class Marked(str):
@@ -27,26 +27,6 @@ class HalfMadeDefer(Defer):
 class HalfMadeSkip(Skip):
     def __init__(self):
         pass
-
-
-class Held(Job, max_attempts=1):
-    n: int = 0
-
-    async def handle(self):
-        await current_job().app.state.release.wait()
-
-
-@pytest.fixture
-def release(app):
-    app.state.release = asyncio.Event()
-    return app.state.release
-
-
-@pytest.fixture
-async def connection(dsn):
-    connection = await asyncpg.connect(dsn)
-    yield connection
-    await connection.close()
 
 
 async def test_subclasses_of_str_and_int_work_as_keys_limits_and_messages(app, release):

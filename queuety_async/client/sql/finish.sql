@@ -83,7 +83,8 @@ CREATE FUNCTION queuety.complete(
     job bigint, claim int, result text, worker int, locks bigint[], OUT completed boolean, OUT xact text
 ) LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM queuety.use_outbox();
+    -- If the worker is lost, this lock shows its rescuer which transaction keeps the job's row locked.
+    PERFORM queuety.use_outbox(), pg_advisory_xact_lock_shared(queuety.lock_space('queuety.lingering_locks'), worker);
     completed := queuety.finish(ARRAY[job], ARRAY[claim], NULL, ARRAY[result], NULL, NULL) <> '{}';
     INSERT INTO queuety.lingering_locks SELECT DISTINCT unnest(locks), job, worker WHERE completed;
     xact := pg_current_xact_id_if_assigned();

@@ -1,5 +1,22 @@
 -- Each of these does a small batch of work, and returns true if it may have more to do.
 
+-- Delivers what callers' transactions left in the outbox, in case their processes died before they could.
+CREATE FUNCTION queuety.deliver_left_messages() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM queuety.prefer_indexes();
+    PERFORM queuety.deliver_outbox();
+    RETURN EXISTS (SELECT FROM queuety.outbox ORDER BY xact OFFSET 5000);
+END $$;
+
+CREATE FUNCTION queuety.expire_jobs() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM queuety.prefer_indexes();
+    RETURN 2000 = cardinality(queuety.finish_all((
+        SELECT array_agg(id) FROM (
+            SELECT id FROM queuety.live WHERE expires_at <= statement_timestamp() AND status <> 'processing'
+            ORDER BY expires_at LIMIT 2000 FOR UPDATE SKIP LOCKED) expired), 'skipped', 'it expired before it could start'));
+END $$;
+
 CREATE FUNCTION queuety.prune_history(retention float8) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE

@@ -30,14 +30,14 @@ SELECT queuety.leave_workers($1)
 SELECT queuety.swap_locks($1, $2, $3)
 
 -- name: poll
-SELECT * FROM queuety.poll($1, $2, $3, $4)
+SELECT *, queuety.seconds(clock_timestamp()) - queuety.seconds(statement_timestamp()) AS seconds
+FROM queuety.poll($1, $2, $3, $4)
 
 -- name: runs_to_stop
 SELECT * FROM queuety.runs_to_stop($1, $2, $3)
 
--- name: is_locked
-SELECT EXISTS (SELECT FROM queuety.live WHERE id = $1)
-       AND NOT EXISTS (SELECT FROM queuety.live WHERE id = $1 FOR UPDATE SKIP LOCKED)
+-- name: locked_jobs
+SELECT queuety.locked_jobs($1)
 
 -- name: has_work
 -- What is still in the outbox may release a job.
@@ -46,6 +46,15 @@ SELECT EXISTS (SELECT FROM queuety.outbox WHERE topic = 'order') OR EXISTS (
     WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2))
       AND (status = 'processing' OR queue NOT IN (SELECT queue FROM queuety.paused)
            AND CASE status WHEN 'pending' THEN run_at <= now() ELSE place = 'line' END))
+
+-- name: deliver_outbox
+SELECT queuety.deliver_left_messages()
+
+-- name: continue_flows
+SELECT queuety.continue_flows() FROM queuety.prefer_indexes()
+
+-- name: expire_jobs
+SELECT queuety.expire_jobs()
 
 -- name: prune_history
 SELECT queuety.prune_history($1)

@@ -164,20 +164,15 @@ BEGIN
     RETURN (SELECT json_build_array(queue, priority) FROM queuety.offers_for(me) LIMIT 1);
 END $$;
 
--- Backs the notifications up: delivers the outbox, ends expired jobs, and finds one page of lanes and other work.
+-- Backs the notifications up: finds one page of lanes and other work.
 CREATE FUNCTION queuety.poll(
     worker int, names text[], served text[], INOUT last_lane text,
-    OUT heads text, OUT heads_at bigint, OUT has_suspects boolean, OUT offer text, OUT wake_in float8, OUT has_more boolean
+    OUT heads text, OUT heads_at bigint, OUT has_suspects boolean, OUT offer text, OUT wake_in float8
 ) LANGUAGE plpgsql AS $$
 DECLARE
     me queuety.process := queuety.worker_process(worker, names, served, 1, 1, 0);
 BEGIN
-    PERFORM queuety.prefer_indexes(), queuety.deliver_outbox();
-    has_more := 2000 = cardinality(queuety.finish_all((
-        SELECT array_agg(id) FROM (
-            SELECT id FROM queuety.live WHERE expires_at <= statement_timestamp() AND status <> 'processing'
-            ORDER BY expires_at LIMIT 2000 FOR UPDATE SKIP LOCKED) expired), 'skipped', 'it expired before it could start'));
-    has_more := queuety.continue_flows() OR has_more;
+    PERFORM queuety.prefer_indexes();
     SELECT l.last_lane, l.heads INTO last_lane, heads FROM queuety.find_lanes(me, last_lane) l;
     heads_at := queuety.to_micros(clock_timestamp());
     has_suspects := EXISTS (SELECT FROM queuety.due_suspects(me));

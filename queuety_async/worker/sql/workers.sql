@@ -5,12 +5,13 @@ CREATE FUNCTION queuety.is_connected(worker int) RETURNS boolean LANGUAGE sql AS
     SELECT NOT pg_try_advisory_xact_lock_shared(queuety.lock_space('queuety.workers'), worker)
 $$;
 
--- Ends the backends that hold a worker's lock in this space: 'live' for its statements, 'workers' for its session.
+-- Ends the backends that hold a worker's lock in this space: 'live' for its statements, 'workers' for its session,
+-- and 'lingering_locks' for the transactions in which its handlers have called complete().
 CREATE FUNCTION queuety.evict(worker int, space regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_terminate_backend(pid, 1000) FROM pg_locks
     WHERE locktype = 'advisory' AND classid = space AND objid = worker AND objsubid = 2
-      AND (mode = 'ExclusiveLock' OR space = 'queuety.live'::regclass)
+      AND (mode = 'ExclusiveLock' OR space <> 'queuety.workers'::regclass)
       AND granted AND pid <> pg_backend_pid() AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
 EXCEPTION WHEN insufficient_privilege THEN
     RAISE WARNING 'may not end the session of silent worker %, which runs as another role', worker;
@@ -52,14 +53,26 @@ BEGIN
         NULL, NULL, NULL, NULL));
 END $$;
 
--- Follows a statement whose answer was lost. Returns the gates at which the worker must report its levels again.
+-- Follows a statement whose answer was lost. Returns the gates at which the worker must report its levels again,
+-- and whether someone's lock on a row kept a job from going back, so that the worker must ask again.
 CREATE FUNCTION queuety.resync(
-    me int, new_generation int, known_ids bigint[], known_claims int[], OUT returned int, OUT gates bigint[]
-) LANGUAGE plpgsql AS $$
+    me int, new_generation int, known_ids bigint[], known_claims int[],
+    OUT returned int, OUT has_locked boolean, OUT gates bigint[]
+) LANGUAGE plpgsql SET jit = off AS $$
 BEGIN
     UPDATE queuety.workers SET generation = new_generation WHERE id = me AND generation < new_generation AND NOT lost;
     returned := CASE WHEN FOUND THEN queuety.return_jobs(me, 'returned', NULL, known_ids, known_claims) ELSE 0 END;
+    has_locked := EXISTS (
+        SELECT FROM queuety.live WHERE worker = me AND (id, claims) NOT IN (SELECT * FROM unnest(known_ids, known_claims)));
     gates := queuety.gates_held_by(me);
+END $$;
+
+-- Those of these jobs whose rows another transaction has locked.
+CREATE FUNCTION queuety.locked_jobs(ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM queuety.prefer_indexes();
+    RETURN ARRAY(SELECT id FROM queuety.live WHERE id = ANY (ids)
+                 EXCEPT SELECT id FROM (SELECT id FROM queuety.live WHERE id = ANY (ids) FOR UPDATE SKIP LOCKED) free);
 END $$;
 
 -- Frees what a worker held. Its row stays for as long as somebody's transaction keeps one of its jobs locked,
@@ -81,7 +94,7 @@ BEGIN
     UPDATE queuety.workers SET lost = true WHERE id = (
         SELECT id FROM queuety.workers WHERE id = dead AND seen_at = last_seen FOR UPDATE SKIP LOCKED);
     IF FOUND THEN
-        PERFORM queuety.evict(dead, 'queuety.workers');
+        PERFORM queuety.evict(dead, 'queuety.workers'), queuety.evict(dead, 'queuety.lingering_locks');
         returned := queuety.return_jobs(dead, 'lost', 'its worker was lost');
         PERFORM queuety.remove_worker(dead);
     END IF;
