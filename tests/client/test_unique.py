@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from queuety_async import Job, Queuety, current_job
+from queuety_async.middleware import ConcurrencyLimited
 from tests.support import counts, eventually, has_counts, held_until, note, reaches, sql
 
 
@@ -189,3 +190,39 @@ async def test_a_job_debounced_in_a_transaction_waits_for_the_commit(app, connec
 async def test_bad_options_are_refused(app, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         await Sync().dispatch(**options)
+
+
+@pytest.mark.parametrize("new_arrives", ["during the run", "during the backoff"])
+async def test_the_newest_debounced_payload_runs_last_though_an_older_one_fails(app, journal, new_arrives):
+    class Retried(Sync, max_attempts=2, backoff=0.5):
+        pass
+
+    async with app.worker() as worker:
+        old = await Retried(1, held=True, failures=1).dispatch(unique="k", debounce=0.01)
+        await journal.wait("start")
+        if new_arrives == "during the backoff":
+            journal.release()
+            await eventually(lambda: sql(app, "SELECT FROM queuety.jobs WHERE errors <> '[]'"))
+        new = await Retried(2).dispatch(unique="k", debounce=0.01)
+        journal.release()
+        assert await new.result(30) == 2
+        await old.result(30)
+        await worker.drain()
+    versions = [start["version"] for start in journal("start")]
+    assert versions == sorted(versions)
+
+
+async def test_a_debounced_job_that_waits_at_a_limit_still_merges(app, journal):
+    class Limited(Sync):
+        def middleware(self):
+            return [ConcurrencyLimited(1)]
+
+    async with app.worker():
+        await Limited(0, held=True).dispatch()
+        await journal.wait("start")
+        waiting = await Limited(1).dispatch(unique="k", debounce=0.01)
+        await reaches(waiting, "waiting")
+        assert await Limited(2).dispatch(unique="k", debounce=0.01) == waiting
+        journal.release()
+        assert await waiting.result(30) == 2
+    assert [start["version"] for start in journal("start")] == [0, 2]

@@ -9,7 +9,7 @@ import pytest
 
 from queuety_async import Job, NoResult, PayloadError
 from queuety_async.middleware import RateLimited, UniqueJob, WithoutOverlapping
-from tests.support import counts
+from tests.support import counts, sql
 
 from .jobs import CLEAN, ended
 
@@ -137,3 +137,13 @@ async def test_set_fields_and_zones_reach_the_handler_and_the_fields_stay_readab
 async def test_models_that_differ_only_in_an_extra_are_not_twins(app):
     refs = [await Update(Patch(colour=colour)).dispatch(unique=True) for colour in ("red", "blue", "red")]
     assert [ref.created for ref in refs] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"), [("a\0b", "a\ufffdb"), ("\\\0", "\\\ufffd"), ("\\u0000", "\\u0000"), ("plain", "plain")]
+)
+async def test_a_nul_does_not_break_queries_on_the_jobs_view(app, worker, value, shown):
+    await (await Echo(value).dispatch()).result(30)
+    await Echo(value).dispatch(delay=600)
+    rows = await sql(app, "SELECT payload ->> 'value', result #>> '{}' FROM queuety.jobs ORDER BY id")
+    assert [tuple(row) for row in rows] == [(shown, shown), (shown, None)]
