@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from types import TracebackType
 from typing import Self, cast
-from weakref import WeakKeyDictionary
 
 import anyio
 
@@ -18,9 +16,9 @@ from ..core.checks import Duration, priority_of, seconds_of
 from ..core.context import current_app, running_job
 from ..core.errors import ConfigurationError, Defer, LimitTimeout, LockExpired
 from ..core.gates import Gate, Slot, Wait
+from . import nesting
 from .callers import CLOSED, Callers
 from .guard import Guard, Passage
-from .limiter import Need
 from .lines import Line, needs_of
 from .owner import Owner
 
@@ -30,8 +28,6 @@ CALLERS = "\x01callers"
 LEAST_PATIENCE = 2.0
 
 _FOR_EVER = nullcontext()
-_job_slots: WeakKeyDictionary[Owner, dict[int, anyio.CapacityLimiter]] = WeakKeyDictionary()
-"""A job's blocks would wait for ever at a lock that its own middleware holds. So they take turns with that slot."""
 
 
 def acquire(*guards: Guard, timeout: Duration | None = None, priority: int = 0) -> AbstractAsyncContextManager[Permit]:
@@ -74,7 +70,7 @@ class Permit(Owner):
     _borrowed: tuple[anyio.CapacityLimiter, ...] = ()
 
     def __init__(self, callers: Callers, guards: Sequence[Guard], timeout: Duration | None, priority: int) -> None:
-        self._gates = check_guards(guards)
+        check_guards(guards)
         self._guards = guards
         self._callers = callers
         self._timeout = None if timeout is None else seconds_of("timeout", timeout, allow_zero=True)
@@ -104,14 +100,14 @@ class Permit(Owner):
         try:
             if self._job is not None:
                 await self._borrow_from(cast(Owner, self._job), deadline)
-            if self._guards:
-                await self._pass_guards(deadline)
+            await self._pass_guards(deadline)
             if self.holds_lock:
                 self._doubt = await asyncio.timeout(None).__aenter__()
                 self._callers.lock_holders.add(self)
         except BaseException:
             self._end()
             raise
+        nesting.note_block(self.task, self)
         self.start()
         return self
 
@@ -141,9 +137,6 @@ class Permit(Owner):
             self._end()
         return None
 
-    def held_at(self, gate: Gate) -> int:
-        return sum(slot.cost for slot in self.slots if slot and slot.gate.id == gate.id)
-
     def stop(self) -> None:
         """Cancel the block, once."""
         if self._doubt is not None and self._doubt.when() is None:
@@ -164,24 +157,25 @@ class Permit(Owner):
             slot.release_on_behalf_of(self.task)
 
     async def _borrow_from(self, job: Owner, deadline: float | None) -> None:
-        held = job.layer_locks if job.started else {slot.gate.id for slot in job.slots if slot and slot.gate.is_lock}
-        shared = {gate.id: gate for gate in self._gates if gate.id in held}
-        if not shared:
-            return
-        self._guards = [guard for guard, gate in zip(self._guards, self._gates, strict=True) if gate.id not in held]
-        slots = _job_slots.setdefault(job, defaultdict(partial(anyio.CapacityLimiter, 1)))
-        for id, gate in sorted(shared.items()):
-            if self.task in slots[id].statistics().borrowers:
-                raise _would_wait_for_itself(gate)
+        for gate in self._drop_guards(nesting.locks_of(job)):
+            slot = nesting.slot_to_borrow(job, gate, self.task)
             try:
-                slots[id].acquire_on_behalf_of_nowait(self.task)
+                slot.acquire_on_behalf_of_nowait(self.task)
             except anyio.WouldBlock:
                 async with self._until(deadline, gate):
-                    await slots[id].acquire_on_behalf_of(self.task)
-            self._borrowed += (slots[id],)
+                    await slot.acquire_on_behalf_of(self.task)
+            self._borrowed += (slot,)
+
+    def _drop_guards(self, gate_ids: set[int]) -> list[Gate]:
+        """Do without the guards of these gates. Returns the gates that were dropped, in order of id."""
+        if not gate_ids:
+            return []
+        gates = [guard.gate(None) for guard in self._guards]
+        self._guards = [guard for guard, gate in zip(self._guards, gates, strict=True) if gate.id not in gate_ids]
+        return sorted({gate.id: gate for gate in gates if gate.id in gate_ids}.values(), key=lambda g: g.id)
 
     async def _pass_guards(self, deadline: float | None) -> None:
-        while True:
+        while self._guards:
             if self._callers.is_closed:
                 raise ConfigurationError(CLOSED)
             passage = Passage(self._guards, self, None)
@@ -190,7 +184,8 @@ class Permit(Owner):
                 async with self._until(patience, "the database"):
                     await passage.__aenter__()
             except Wait as wait:
-                await self._wait_for(wait.gate, deadline)
+                if not self._drop_guards(nesting.trials_under_way(cast("Owner | None", self._job))):
+                    await self._wait_for(wait.gate, deadline)
             except Defer:
                 pass  # A lock had expired before it could be used.
             else:
@@ -203,18 +198,12 @@ class Permit(Owner):
     async def _wait_for(self, gate: Gate, deadline: float | None) -> None:
         line = Line.of(secrets.randbits(63), 0, gate, needs_of(self, gate))
         self.release_all()
-        self._check_that_it_can_end(line.needs)
+        nesting.check_own_locks(self.task, line.needs)
         if deadline is not None and deadline <= asyncio.get_running_loop().time():
             raise self._timed_out(gate)
         tenant, job = (CALLERS, None) if self._job is None else (self._job.tenant, self._job.id)
         async with self._until(deadline, gate):
             self.prepaid = await self._callers.wait_in_line(line.parking(self.priority, tenant), job)
-
-    def _check_that_it_can_end(self, needs: Sequence[Need]) -> None:
-        outer = [holder for holder in self._callers.lock_holders if holder.task is self.task]
-        for gate, cost in needs:
-            if gate.is_lock and sum(holder.held_at(gate) for holder in outer) + cost > (gate.limit or 0):
-                raise _would_wait_for_itself(gate)
 
     def _until(self, deadline: float | None, awaited: object) -> AbstractAsyncContextManager[None]:
         if deadline is None:
@@ -246,7 +235,3 @@ async def _time_limit(timeout: asyncio.Timeout, error: Callable[[], Exception]) 
         if timeout.expired():
             raise error() from raised
         raise
-
-
-def _would_wait_for_itself(gate: Gate) -> RuntimeError:
-    return RuntimeError(f"an outer block of this task holds {gate}, so it would wait for itself: acquire that once")

@@ -31,10 +31,6 @@ CLOSED = "the app was closed before this caller got past its guards"
 class LockHolder(Protocol):
     """A block that holds a lock, or a slot at a concurrency limit."""
 
-    task: object
-
-    def held_at(self, gate: Gate) -> int: ...
-
     def stop(self) -> None:
         """Its slots may have gone to others."""
 

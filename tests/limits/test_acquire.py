@@ -294,3 +294,24 @@ async def test_a_backlog_does_not_starve_a_caller(app):
         await lines_are(app, 1)
         for _ in range(3):
             assert await passes(RateLimited(2, 0.2, "api"), timeout=20)
+
+
+class Probe(Job, max_attempts=1):
+    def middleware(self):
+        return [CircuitBreaker("api", min_calls=1, window=0.4)]
+
+    async def handle(self) -> list[bool]:
+        return await asyncio.gather(*[passes(*self.middleware(), tokens(1), timeout=10) for _ in range(2)])
+
+
+@pytest.mark.parametrize("in_job", [True, False])
+async def test_the_blocks_inside_a_breakers_one_probe_pass_it_too(app, in_job):
+    with pytest.raises(KeyError):
+        async with acquire(*Probe().middleware()):
+            raise KeyError
+    if in_job:
+        async with app.worker():
+            assert await (await Probe().dispatch()).result(timeout=30) == [True, True]
+    else:
+        async with acquire(*Probe().middleware()):
+            assert await Probe().handle() == [True, True]
