@@ -4,7 +4,7 @@ import pytest
 
 from queuety_async import Batch, Bury, Job, current_job
 from queuety_async.middleware import RateLimited
-from tests.support import eventually, has_counts, held_until, note, reaches, sql
+from tests.support import counts, eventually, has_counts, held_until, note, reaches, sql
 
 from .test_batches import BROKEN, CALLBACKS, Part, called
 
@@ -80,6 +80,23 @@ async def test_retrying_the_buried_job_brings_back_those_it_cancelled(app, admin
         await worker.drain()
     assert (info.status, info.completed, info.cancelled) == ("completed", 11, 0)
     assert called(journal) == ["catch", "finally", "then"]
+
+
+@pytest.mark.parametrize("action", ["retry", "purge"])
+async def test_the_jobs_that_a_burial_cancelled_are_kept_for_as_long_as_the_buried_one(app, admin, journal, action):
+    ref = await Batch([Part(), BROKEN, Part(), Part()]).dispatch()
+    await app.worker(concurrency=1).drain()
+    await app.db.fetch("prune_history", 0)
+    assert await counts(app) == {"buried": 1, "cancelled": 2}
+    if action == "retry":
+        journal.release("mended")
+        await admin.retry_buried()
+        await app.worker().drain()
+        assert (await ref.info()).status == "completed"
+    else:
+        await admin.purge("buried")
+    await app.db.fetch("prune_history", 0)
+    assert await counts(app) == {}
 
 
 async def test_a_job_that_was_cancelled_on_request_does_not_come_back(app, admin, journal):

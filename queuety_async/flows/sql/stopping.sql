@@ -99,6 +99,26 @@ BEGIN
     END IF;
 END $$;
 
+-- Of the rows of history that are about to be pruned, spares those that retrying a buried job would bring back.
+-- Their finished_at starts afresh, so that pruning does not have to walk past them each time.
+CREATE FUNCTION queuety.renew_restorable_jobs(addresses tid[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    WITH cancelled AS MATERIALIZED (
+        SELECT ctid AS address, queuety.flow_of(id) AS flow, reason FROM queuety.history
+        WHERE ctid = ANY (addresses) AND (status = 'cancelled') IS TRUE
+    ), resumable AS MATERIALIZED (
+        SELECT f.id FROM queuety.flows f
+        WHERE f.id = ANY (ARRAY(SELECT flow FROM cancelled)) AND queuety.stops_at_burial(f)
+          AND (f.restore_from IS NOT NULL OR EXISTS (
+              SELECT FROM queuety.flow_spans s, LATERAL (
+                  SELECT FROM queuety.history WHERE status = 'buried' AND id BETWEEN s.first_job AND s.last_job LIMIT 1) j
+              WHERE s.flow = f.id AND s.callback IS NULL))
+    )
+    UPDATE queuety.history SET finished_at = clock_timestamp() WHERE ctid = ANY (ARRAY(
+        SELECT address FROM cancelled
+        WHERE flow IN (SELECT id FROM resumable) AND reason LIKE queuety.burial_reason(flow, '%')));
+END $$;
+
 -- Moves one more portion of each flow that is being stopped, and of one that is being resumed.
 -- Returns true if there may be more.
 CREATE FUNCTION queuety.continue_flows() RETURNS boolean LANGUAGE plpgsql AS $$

@@ -20,13 +20,14 @@ END $$;
 CREATE FUNCTION queuety.prune_history(retention float8) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
-    deleted int;
-BEGIN
-    DELETE FROM queuety.history WHERE ctid = ANY (ARRAY(
+    old tid[] := ARRAY(
         SELECT ctid FROM queuety.history WHERE status <> 'buried' AND finished_at < queuety.after(-retention)
-        ORDER BY finished_at LIMIT 2000 FOR UPDATE SKIP LOCKED));
-    GET DIAGNOSTICS deleted = ROW_COUNT;
-    RETURN deleted = 2000;
+        ORDER BY finished_at LIMIT 2000 FOR UPDATE SKIP LOCKED);
+BEGIN
+    PERFORM queuety.renew_restorable_jobs(old);
+    DELETE FROM queuety.history WHERE ctid = ANY (old);
+    -- Under a very short retention, the renewed jobs are old again at once, and must not keep this busy.
+    RETURN cardinality(old) = 2000 AND (FOUND OR retention >= 3600);
 END $$;
 
 -- Keeps the last quarter of an hour in steps of five seconds, and all before it as one total.
