@@ -5,40 +5,48 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import timedelta
+from functools import partial
 from ssl import SSLContext
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self, TypeVar, Unpack
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 
 from . import hosting
+from .blocking.background import LazyOpening, background_loop, inherited, is_background
+from .blocking.calls import Call
+from .blocking.views import BlockingContext
 from .client.client import Client
 from .client.ref import JobRef
 from .client.results import ResultWaiter
-from .client.rows import NO_OPTIONS, Options
+from .client.rows import NO_OPTIONS, Options, Origin
 from .core.checks import MAX_ID, Duration, seconds_of, whole_number
-from .core.context import App, chosen_app, open_apps
+from .core.context import App, all_apps, called_app, chosen_app, open_apps, refuse_on_loop, running_loop
 from .core.errors import ConfigurationError
 from .core.info import Status
 from .core.job import Job, Middleware, Returns
 from .core.layers import entry_of
 from .core.options import DispatchOptions, StartOptions
+from .core.propagation import Propagated, Propagation
 from .flows import Flow, FlowRef
-from .limits.acquire import Permit
+from .limits.acquire import Acquisition, Permit, check_guards
 from .limits.callers import Callers
 from .limits.guard import Guard
 from .postgres.address import Password
+from .postgres.callers import check_blocking
 from .postgres.database import Database
 from .postgres.migrate import ensure_schema
 from .postgres.statements import Sql
 from .schedules import ScheduleOptions, Schedules
 from .worker import Observer, Worker, WorkerOptions
 from .worker.hooks import SharedHook
+from .worker.thread_pool import DEFAULT_THREADS
 
 R = TypeVar("R")
+P = ParamSpec("P")
 Hook = TypeVar("Hook", bound="Callable[[Queuety], AsyncIterator[None]]")
 
 _ON_ANOTHER_LOOP = "this app is open on another event loop: make one app for each loop"
@@ -75,7 +83,9 @@ class _LoopOwner:
 
 
 class Queuety:
-    """A job queue in one schema of one database. Open it with `async with`; building it connects to nothing.
+    """A job queue in one schema of one database. Building it connects to nothing.
+
+    Async code opens it with `async with`. For blocking code, it opens on first use.
 
     `dsn` is a PostgreSQL URL or key=value string, `"embedded"` or `"embedded:PATH"`, and defaults to `QUEUETY_DSN`.
     If it leads to a transaction pooler, workers also need `direct_dsn`, which defaults to `QUEUETY_DIRECT_DSN`.
@@ -83,6 +93,7 @@ class Queuety:
     called for each new connection.
     `middleware` wraps every job's own. Finished jobs, other than buried ones, are deleted after
     `retention`, or never if it is None.
+    `propagate` lists context variables that jobs take along from their dispatch. It may map each to its type.
     """
 
     def __init__(
@@ -96,6 +107,7 @@ class Queuety:
         direct_dsn: str | None = None,
         password: Password | None = None,
         ssl: SSLContext | None = None,
+        propagate: Propagated = (),
     ) -> None:
         if not (password is None or isinstance(password, str) or callable(password)):
             raise TypeError(f"password must be a str or a function that returns one, not a {type(password).__name__}")
@@ -122,6 +134,14 @@ class Queuety:
         """Each is called with every run and its outcome, on the worker that ran it."""
         self.trace_hook: Callable[[], str | None] | None = None
         """Called at each dispatch. What it returns reaches the job as `current_job().trace`."""
+        self.propagation = Propagation(propagate)
+        self.thread_clean_ups: list[Callable[[], object]] = []
+        """Each is called after each `def handle` and `def failed`, in its thread."""
+        self._start_closed()
+        all_apps.add(self)
+
+    def _start_closed(self) -> None:
+        self._lazy: LazyOpening[_Parts] = LazyOpening(lambda closers: self._open(closers))
         self._parts: _Parts | None = None
         self._closers = AsyncExitStack()
         self._users = 0
@@ -196,11 +216,14 @@ class Queuety:
 
     def _opened(self) -> _Parts:
         """The parts of the open app. Raises `ConfigurationError` if it is not open on this event loop."""
+        loop = running_loop()
+        if self._parts is not None and self._owner.loop is loop:
+            return self._parts
+        if self._lazy.parts is not None and is_background(loop):
+            return self._lazy.parts
         if self._parts is None:
             raise ConfigurationError("the app is not open: use it inside `async with app:`")
-        if self._owner.loop is not asyncio.get_running_loop():
-            raise ConfigurationError(_ON_ANOTHER_LOOP)
-        return self._parts
+        raise ConfigurationError(_ON_ANOTHER_LOOP)
 
     @property
     def client(self) -> Client:
@@ -218,8 +241,11 @@ class Queuety:
     def callers(self) -> Callers:
         return self._opened().callers
 
-    def _trace(self) -> str | None:
-        return self.trace_hook() if self.trace_hook else None
+    def origin(self) -> Origin | None:
+        """What a job that is dispatched here and now takes along."""
+        trace = self.trace_hook() if self.trace_hook else None
+        context = self.propagation.capture() if self.propagation.variables else None
+        return Origin(trace, context) if trace or context else None
 
     async def dispatch(self, job: Returns[R], **options: Unpack[DispatchOptions]) -> JobRef[R]:
         """Store a job, and return once it is committed.
@@ -231,24 +257,79 @@ class Queuety:
         Raises `PayloadError`, `TypeError` or `ValueError` before any SQL, and `DispatchError` within 30 s.
         """
         checked = Options(options) if options else NO_OPTIONS
-        row = checked.row(job, self._trace())
+        row = checked.row(job, self.origin())
         return JobRef(self, *await self.client.dispatcher.store_one(row, checked))
 
     async def dispatch_many(self, jobs: Iterable[Returns[R]], **options: Unpack[DispatchOptions]) -> list[JobRef[R]]:
         """Store all of the jobs or none, and return their refs in order. The options are those of `dispatch`."""
-        checked, trace = Options(options), self._trace()
-        rows = [checked.row(job, trace) for job in jobs]
+        checked, origin = Options(options), self.origin()
+        rows = [checked.row(job, origin) for job in jobs]
         stored = await self.client.dispatcher.store(rows, checked) if rows else []
         return [JobRef(self, id, created) for id, created in stored]
 
     async def dispatch_flow(self, flow: Flow, **options: Unpack[StartOptions]) -> FlowRef:
         """Store a `Chain` or a `Batch`, all or nothing. See `Flow.dispatch`."""
-        return FlowRef(self, *await flow.store(self.client, options, self._trace()))
+        return FlowRef(self, *await flow.store(self.client, options, self.origin()))
 
-    def acquire(
-        self, *guards: Guard, timeout: Duration | None = None, priority: int = 0
-    ) -> AbstractAsyncContextManager[Permit]:
+    def dispatch_sync(self, job: Returns[R], **options: Unpack[DispatchOptions]) -> JobRef[R]:
+        """`dispatch`, for a thread with no event loop. Raises `RuntimeError` in one that has.
+
+        `connection` is a blocking one: of psycopg, SQLAlchemy or Django.
+        """
+        return self._store_sync("dispatch", job, options)  # type: ignore[no-any-return]
+
+    def dispatch_many_sync(self, jobs: Iterable[Returns[R]], **options: Unpack[DispatchOptions]) -> list[JobRef[R]]:
+        """`dispatch_many`, for a thread with no event loop. `jobs` is read in that thread, so it may query."""
+        return self._store_sync("dispatch_many", list(jobs), options)  # type: ignore[no-any-return]
+
+    def dispatch_flow_sync(self, flow: Flow, **options: Unpack[StartOptions]) -> FlowRef:
+        """`dispatch_flow`, for a thread with no event loop."""
+        return self._store_sync("dispatch_flow", flow, options)  # type: ignore[no-any-return]
+
+    def _store_sync(self, method: str, subject: object, options: StartOptions) -> Any:
+        """Unlike a wait, it is not cut short when the job that calls it is cancelled."""
+        refuse_on_loop(f"{method}_sync()", f"await app.{method}(…)")
+        check_blocking(options.get("connection"))
+        if "connection" not in options and (connection := self._ambient_connection()) is not None:
+            options = options | {"connection": connection}
+        return self._start_call(partial(getattr(self, method), subject, **options), cancellable=False).wait()
+
+    def _ambient_connection(self) -> object | None:
+        """The connection whose transaction this thread's dispatches join, unless they name another."""
+        return None
+
+    def call_sync(self, function: Callable[P, Awaitable[R]], /, *args: P.args, **options: P.kwargs) -> R:
+        """Call any async function with this app open, from a thread with no event loop, and wait for its result.
+
+        For example, `app.call_sync(ref.cancel)`. A `connection=` may be a blocking one.
+        """
+        refuse_on_loop("call_sync()", "await function(…)")
+        return self._start_call(partial(function, *args, **options)).wait()  # type: ignore[no-any-return]
+
+    def _start_call(self, work: Callable[[], Awaitable[Any]], *, cancellable: bool = True) -> Call:
+        """It runs on the loop where the app is open, as a web server's or a worker's, or else in the background."""
+        home = open_apps.get(self)
+        loop = home if home is not None and home.is_running() else background_loop()
+
+        async def with_app_open() -> Any:
+            if loop is not home and self._lazy.parts is None:
+                await self._lazy.ensure_open()
+            chosen_app.set(self)
+            called_app.set(self)
+            return await work()
+
+        return Call(loop, with_app_open, cancellable=cancellable)
+
+    def close_sync(self) -> None:
+        """Close the connections that blocking calls have opened. The next such call opens new ones."""
+        self._lazy.close()
+
+    def acquire(self, *guards: Guard, timeout: Duration | None = None, priority: int = 0) -> Acquisition:
         """Guard a block through this app, where several are open. See `queuety_async.acquire`."""
+        check_guards(guards)
+        return BlockingContext(self._start_call, partial(self._permit, guards, timeout, priority))
+
+    def _permit(self, guards: Sequence[Guard], timeout: Duration | None, priority: int) -> Permit:
         return Permit(self.callers, guards, timeout, priority)
 
     def schedule(self, job: Job, **options: Unpack[ScheduleOptions]) -> None:
@@ -282,13 +363,15 @@ class Queuety:
         concurrency: int = 100,
         job_timeout: Duration = 300,
         shutdown_grace: Duration = 25,
+        threads: int = DEFAULT_THREADS,
     ) -> Worker:
         """A worker for `queues`, or for all. Run it with `async with`, or call its `drain()`.
 
         It runs up to `concurrency` jobs at once, each for at most `job_timeout` seconds. When it stops,
         running jobs have `shutdown_grace` seconds to finish before they are cancelled and put back.
+        Up to `threads` of its jobs can be in a `def handle` at once.
         """
-        return Worker(self, queues, concurrency, job_timeout, shutdown_grace)
+        return Worker(self, queues, concurrency, job_timeout, shutdown_grace, threads)
 
     def worker_lifespan(self, hook: Hook) -> Hook:
         """Decorate an async generator of the app: it runs to its `yield` as a worker starts, and on as it stops.
@@ -319,3 +402,16 @@ class Queuety:
                 yield
 
         return context
+
+
+def _close_apps_in_child() -> None:
+    """A forked child has none of its parent's event loops, so each app opens afresh there."""
+    open_apps.clear()
+    for app in all_apps:
+        if isinstance(app, Queuety):
+            inherited.append(vars(app).copy())
+            app._start_closed()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_apps_in_child)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from typing import Any
 
@@ -171,6 +172,8 @@ def schedules(as_json: bool, **database: Any) -> None:
 def health(any_host: bool, **database: Any) -> None:
     """Exit with 0 if a worker on this host is alive, else with 1."""
     host = socket.gethostname()
+    # A probe runs often and has little time, so it does not import the app to learn what the environment says.
+    database["dsn"] = database["dsn"] or os.environ.get("QUEUETY_DSN")
     alive = [worker for worker in ask(Admin.workers, **database) if worker.alive and (any_host or worker.host == host)]
     place = "" if any_host else f" on {host}"
     if not alive:

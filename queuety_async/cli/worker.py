@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+from ..worker.thread_pool import DEFAULT_THREADS
 from . import logs
 from .common import database_options, load_app
 from .process import run_worker
@@ -12,6 +13,9 @@ from .supervisor import SupervisedWorker, attach_to_supervisor, supervise
 @click.argument("module", required=False, metavar="[MODULE[:ATTR]]")
 @click.option("--queue", "-q", "queues", multiple=True, help="A queue to serve; repeat for more. [default: all]")
 @click.option("--concurrency", "-c", default=100, show_default=True, help="How many jobs run at once in a process.")
+@click.option(
+    "--threads", default=DEFAULT_THREADS, show_default=True, help="How many of those may be in a `def handle`."
+)
 @click.option(
     "--processes", "-p", type=click.IntRange(1, 1024), metavar="N", help="Run N workers, and restart any that dies."
 )
@@ -28,6 +32,7 @@ def worker(
     module: str | None,
     queues: tuple[str, ...],
     concurrency: int,
+    threads: int,
     processes: int | None,
     job_timeout: float,
     shutdown_grace: float,
@@ -49,7 +54,7 @@ def worker(
     app = load_app(module, dsn, schema)
     app.direct_dsn = direct_dsn or app.direct_dsn
     logs.configure(log_level, log_format, with_pid=parent is not None)
-    settings = queues or None, concurrency, job_timeout, shutdown_grace
+    settings = queues or None, concurrency, job_timeout, shutdown_grace, threads
     try:
         service = app.worker(*settings) if parent is None else SupervisedWorker(parent, app, *settings)
     except ValueError as error:

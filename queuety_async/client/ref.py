@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Generic, ParamSpec, Protocol, TypeVar
 
 import msgspec
 
 from ..core.checks import Duration, seconds_of
+from ..core.context import refuse_on_loop
 from ..core.errors import JobNotFound, NoResult
 from ..core.info import AttemptError, JobInfo, Status
 from ..core.job import registry, result_type
@@ -16,6 +18,8 @@ from ..postgres.database import Database
 from .results import ResultWaiter
 
 R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class Source(Protocol):
@@ -26,6 +30,8 @@ class Source(Protocol):
 
     @property
     def results(self) -> ResultWaiter: ...
+
+    def call_sync(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **options: P.kwargs) -> T: ...
 
 
 class JobRef(Generic[R]):
@@ -75,6 +81,11 @@ class JobRef(Generic[R]):
             raise NoResult(message, Status(status), reason)
         value: R = decode_value(result_type(registry.get(name)), result or "null")
         return value
+
+    def result_sync(self, timeout: Duration | None = None) -> R:
+        """`result`, for a thread with no event loop."""
+        refuse_on_loop("result_sync()", "await ref.result()")
+        return self._app.call_sync(self.result, timeout)
 
     async def cancel(self) -> bool:
         """Cancel the job, on whichever worker it may be running. Returns false if it had already finished."""

@@ -38,6 +38,13 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     max_wait: float | None = None
 
 
+class Origin(NamedTuple):
+    """What a job takes along from the code that dispatches it: its trace, and the propagated context variables."""
+
+    trace: str | None
+    context: str | None
+
+
 class Row(NamedTuple):
     settings: Settings
     payload: str
@@ -85,18 +92,20 @@ class Options:
         self.unique = unique if unique is None or isinstance(unique, bool) else key_of("unique", unique)
         self.connection = given.get("connection")
 
-    def row(self, job: Any, trace: str | None) -> Row:
+    def row(self, job: Any, origin: Origin | None) -> Row:
         """Raises `PayloadError` if the job's fields cannot be stored, and `ValueError` if they make a bad key."""
         settings, templates = self._by_class.get(type(job)) or self._settle(job)
         payload = encode_job(job)
-        if templates or trace or self.unique:
+        if templates or origin or self.unique:
             own: dict[str, Any] = {field: _fill_in(template, field, job) for field, template in templates.items()}
             if self.unique:
                 own["unique_key"] = self._unique_key(job, settings.name)
                 if settings.max_wait is not None and not (settings.order_key or "order_key" in own):
                     # A debounced job that follows a running twin must not overtake it, or its retries.
                     own |= {"order_key": f"debounce {own['unique_key']}", "block_on_burial": False}
-            settings = msgspec.structs.replace(settings, trace=trace, **own)
+            if origin:
+                own["trace"], own["context"] = origin
+            settings = msgspec.structs.replace(settings, **own)
         return _new_row(Row, (settings, payload))
 
     def _settle(self, job: object) -> tuple[Settings, dict[str, str]]:

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, Unpack, dataclass_transform
 
-from .context import current_app
+from .context import current_app, refuse_on_loop
 from .options import ClassOptions, DispatchOptions, JobOptions
 from .payload.kinds import annotated_names, return_type
 
@@ -33,7 +33,7 @@ Middleware = MiddlewareObject | Callable[[Any, Next], Awaitable[object]]
 class Returns(Protocol[R]):
     """A job, seen only for the type of its result."""
 
-    def handle(self) -> Coroutine[Any, Any, R]: ...
+    def handle(self) -> Coroutine[Any, Any, R] | R: ...
 
 
 registry: dict[str, type[Job]] = {}
@@ -58,6 +58,7 @@ class Job(metaclass=_JobType):
     """
 
     __job__: ClassVar[JobOptions] = JobOptions()
+    __blocking__: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Unpack[ClassOptions]) -> None:
         if unknown := options.keys() - ClassOptions.__annotations__.keys():
@@ -73,14 +74,22 @@ class Job(metaclass=_JobType):
             options["name"] = _default_name(cls)
         cls.__job__ = cls.__job__.inherited_by(options, fields)
         if cls.handle is not Job.handle:
+            cls.__blocking__ = not inspect.iscoroutinefunction(cls.handle)
             _register(cls)
 
-    async def handle(self) -> Any:
-        """Do the work. What it returns is the job's result."""
+    def handle(self) -> Any:
+        """Do the work, as `async def` or, in a thread, as `def`. What it returns is the job's result."""
         raise NotImplementedError
 
-    async def failed(self, error: BaseException) -> None:
-        """Runs as the job is buried, for whatever cause."""
+    if TYPE_CHECKING:
+
+        def failed(self, error: BaseException) -> Any:
+            """Runs as the job is buried, for whatever cause. Like `handle`, it may be `async def` or `def`."""
+
+    else:
+
+        async def failed(self, error):
+            """Runs as the job is buried, for whatever cause."""
 
     def middleware(self) -> Sequence[Middleware]:
         """The layers around `handle`, outermost first."""
@@ -89,6 +98,11 @@ class Job(metaclass=_JobType):
     async def dispatch(self: Returns[R], **options: Unpack[DispatchOptions]) -> JobRef[R]:
         """Store the job through the open app, and return once it is committed. See `Queuety.dispatch`."""
         return await current_app().dispatch(self, **options)
+
+    def dispatch_sync(self: Returns[R], **options: Unpack[DispatchOptions]) -> JobRef[R]:
+        """`dispatch`, for a thread with no event loop. See `Queuety.dispatch_sync`."""
+        refuse_on_loop("dispatch_sync()", "await job.dispatch()")
+        return current_app().dispatch_sync(self, **options)
 
 
 @cache
@@ -113,15 +127,13 @@ def _check_attributes(cls: type[Job], fields: Sequence[str]) -> None:
 
 
 def _check_methods(cls: type[Job]) -> None:
-    for name in ("handle", "failed", "middleware", "dispatch"):
+    for name in ("handle", "failed", "middleware", "dispatch", "dispatch_sync"):
         if any(name in annotated_names(base) for base in cls.__mro__):
             raise TypeError(f"the field `{name}` of {cls.__qualname__} hides the method Job.{name}: rename it")
     for name in ("handle", "failed"):
-        if not inspect.iscoroutinefunction(getattr(cls, name)):
-            raise TypeError(
-                f"{cls.__qualname__}.{name} must be `async def`. To run blocking code from it, "
-                "await anyio.to_thread.run_sync(…), or anyio.to_process.run_sync(…) if it is CPU-bound"
-            )
+        method = getattr(cls, name)
+        if not callable(method) or inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+            raise TypeError(f"{cls.__qualname__}.{name} must be an `async def` or a `def` that does not yield")
     if not callable(cls.middleware) or inspect.iscoroutinefunction(cls.middleware):
         raise TypeError(f"{cls.__qualname__}.middleware must be a plain method that returns a list")
 

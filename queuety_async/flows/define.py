@@ -9,9 +9,9 @@ import msgspec
 
 from ..client.client import Client
 from ..client.dispatch import CHUNK_BYTES, CHUNK_ROWS
-from ..client.rows import NO_OPTIONS, Columns, Options, Row
+from ..client.rows import NO_OPTIONS, Columns, Options, Origin, Row
 from ..core.checks import known_options, name_of
-from ..core.context import current_app
+from ..core.context import current_app, refuse_on_loop
 from ..core.errors import PayloadError
 from ..core.job import Job
 from ..core.options import DispatchOptions, StartOptions
@@ -51,7 +51,13 @@ class Flow:
         ref: FlowRef = await current_app().dispatch_flow(self, **options)
         return ref
 
-    def rows(self, options: StartOptions, trace: str | None = None) -> list[Row]:
+    def dispatch_sync(self, **options: Unpack[StartOptions]) -> FlowRef:
+        """`dispatch`, for a thread with no event loop. See `Queuety.dispatch_sync`."""
+        refuse_on_loop("dispatch_sync()", f"await {self.kind}.dispatch()")
+        ref: FlowRef = current_app().dispatch_flow_sync(self, **options)
+        return ref
+
+    def rows(self, options: StartOptions, origin: Origin | None = None) -> list[Row]:
         """The jobs and then the callbacks, checked and encoded."""
         known_options(f"a {self.kind}", options, StartOptions)
         checked = Options(cast(DispatchOptions, options))
@@ -59,8 +65,8 @@ class Flow:
         later = (
             Options(cast(DispatchOptions, options | {"delay": None, "at": None})) if self.kind == "chain" else checked
         )
-        rows = [(later if place else checked).row(job, trace) for place, job in enumerate(self.jobs)]
-        rows += [NO_OPTIONS.row(job, trace) for job in self.callbacks.values()]
+        rows = [(later if place else checked).row(job, origin) for place, job in enumerate(self.jobs)]
+        rows += [NO_OPTIONS.row(job, origin) for job in self.callbacks.values()]
         if (size := _size(rows)) > MAX_CHARACTERS:
             raise PayloadError(
                 f"this {self.kind}'s payloads are {size:,} characters as JSON, over the limit of {MAX_CHARACTERS:,}; "
@@ -68,9 +74,9 @@ class Flow:
             )
         return rows
 
-    async def store(self, client: Client, options: StartOptions, trace: str | None) -> tuple[int, list[int]]:
+    async def store(self, client: Client, options: StartOptions, origin: Origin | None) -> tuple[int, list[int]]:
         """The work of `Queuety.dispatch_flow`. Returns the ids of the flow and of its jobs."""
-        rows = self.rows(options, trace)
+        rows = self.rows(options, origin)
         jobs, callbacks = rows[: len(self.jobs)], zip(self.callbacks, rows[len(self.jobs) :], strict=True)
         described = msgspec.json.encode([{"callback": name, **row._asdict()} for name, row in callbacks]).decode()
         connection = options.get("connection")

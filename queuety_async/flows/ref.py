@@ -15,7 +15,7 @@ import msgspec
 from ..client.ref import JobRef, Source
 from ..client.results import Subject
 from ..core.checks import MAX_ID, Duration, seconds_of, whole_number
-from ..core.context import current_job
+from ..core.context import current_job, refuse_on_loop
 from ..core.errors import QueuetyError
 
 _FLOWS = Subject("flows", "flow_endings")
@@ -113,6 +113,11 @@ class FlowRef:
         if row["status"] is None:
             raise self._not_found()
         return _info_of(row)
+
+    def wait_sync(self, timeout: Duration | None = None) -> FlowInfo:
+        """`wait`, for a thread with no event loop."""
+        refuse_on_loop("wait_sync()", "await ref.wait()")
+        return self._app.call_sync(self.wait, timeout)
 
     async def cancel(self) -> bool:
         """Cancel all of its unfinished jobs, running ones too. Returns false if it had already finished."""

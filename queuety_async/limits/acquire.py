@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from types import TracebackType
-from typing import Self, cast
+from typing import Protocol, Self, cast
 
 import anyio
 
@@ -30,14 +30,18 @@ LEAST_PATIENCE = 2.0
 _FOR_EVER = nullcontext()
 
 
-def acquire(*guards: Guard, timeout: Duration | None = None, priority: int = 0) -> AbstractAsyncContextManager[Permit]:
+class Acquisition(AbstractAsyncContextManager["Permit", None], AbstractContextManager["Permit", None], Protocol):
+    """What `acquire` returns. Enter it with `async with`, or with a plain `with` in a thread that has no loop."""
+
+
+def acquire(*guards: Guard, timeout: Duration | None = None, priority: int = 0) -> Acquisition:
     """Guard a block with limits, locks, throttles and breakers, whose state it shares with jobs.
 
     It waits in place for its turn at all of them, and raises `LimitTimeout` after `timeout` seconds.
     It raises `DatabaseError` if the database cannot be asked, and `ConfigurationError` for a guard with no key
     or if no app is open. A block that holds a lock is cancelled with `LockExpired` if it can no longer keep that.
     """
-    permit: AbstractAsyncContextManager[Permit] = current_app().acquire(*guards, timeout=timeout, priority=priority)
+    permit: Acquisition = current_app().acquire(*guards, timeout=timeout, priority=priority)
     return permit
 
 

@@ -33,10 +33,12 @@ async def fresh_schema(app: Queuety, dsn: str) -> AsyncIterator[Queuety]:
         raise ConfigurationError("the app is already open on its own database: let the test's fixture open it first")
     schema = f"queuety_test_{uuid.uuid4().hex[:12]}"
     with patch.multiple(app, dsn=dsn, direct_dsn=dsn, schema=schema, auto_migrate=True, password=None, ssl=None):
+        await asyncio.to_thread(app.close_sync)
         async with app:
             try:
                 yield app
             finally:
+                await asyncio.to_thread(app.close_sync)
                 await app.db.fetch("drop_schema")
 
 

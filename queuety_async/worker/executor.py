@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ..core.job import Job, Middleware, registry
 from ..core.layers import layers_of
 from ..core.logs import get_logger
 from ..core.payload import decode
+from ..core.propagation import Propagation
 from ..limits.lines import Line, line_of, needs_of, stack_of
 from ..middleware.pipeline import Pipeline
 from ..postgres.connection import Connection
@@ -45,6 +47,7 @@ class Settings:
     observers: Sequence[Observer]
     context: contextvars.Context
     """Each run has a copy of this."""
+    propagation: Propagation
 
 
 class Executor:
@@ -95,12 +98,17 @@ class Executor:
         run.is_interruptible = True
         try:
             if run.interruptions or run.details is not NO_DETAILS:
+                if run.details.context:
+                    self._settings.propagation.restore(run.details.context)
                 _check_that_it_may_run(run)
             run.job = job = decode(registry[run.name], run.payload)
             run.payload = ""
             run.layers = layers = layers_of(job, self._settings.middleware)
             pipeline = Pipeline(layers, run.call_handler, run) if layers else None
-            await (pipeline.run(job) if pipeline else run.call_handler(job))
+            if job.__blocking__:
+                await self._services.threads.in_turn(run, pipeline.run if pipeline else run.call_handler, job)
+            else:
+                await (pipeline.run(job) if pipeline else run.call_handler(job))
         except BaseException as raised:  # Even SystemExit only fails its own job.
             if not self._loop.is_running():
                 raise
@@ -163,7 +171,10 @@ class Executor:
         run.interruptions, run.interrupted_at, run.is_interruptible = (), None, True
         run.deadline = monotonic() + self._settings.job_timeout
         try:
-            await run.job.failed(error)
+            if inspect.iscoroutinefunction(run.job.failed):
+                await run.job.failed(error)
+            else:
+                await self._services.threads.in_turn(run, partial(self._services.threads.call, run.job.failed), error)
         except BaseException as raised:
             log.error("failed() of %s raised\n%s", run, format_error(raised))
         run.is_interruptible = False

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import anyio
@@ -13,6 +14,14 @@ import anyio
 from ..core.logs import get_logger
 
 log = get_logger("queuety_async")
+
+
+class SetVariables(dict[ContextVar[Any], Any]):
+    """The context variables that a hook set before its `yield`, for jobs to see."""
+
+    def apply(self, undo: ExitStack) -> None:
+        for variable, value in self.items():
+            undo.callback(variable.reset, variable.set(value))
 
 
 class SharedHook:
@@ -32,21 +41,22 @@ class SharedHook:
         self._task: asyncio.Task[None] | None = None
 
     @asynccontextmanager
-    async def __call__(self, app: Any) -> AsyncIterator[None]:
+    async def __call__(self, app: Any) -> AsyncIterator[SetVariables]:
         while self._users == 0 and self._task is not None and not self._task.done():
             await asyncio.wait([self._task])  # It is still stopping.
         if self._users == 0:
-            self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._started: asyncio.Future[SetVariables] = asyncio.get_running_loop().create_future()
             self._stop = asyncio.Event()
             self._task = asyncio.create_task(self._run(app), name=self._name)
         assert self._task is not None
         task = self._task
         self._users += 1
         try:
-            await asyncio.wait([self._started, task], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [self._started, task]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not self._started.done():
                 task.result()
-            yield
+            yield self._started.result()
         finally:
             self._users -= 1
             if self._users == 0:
@@ -58,9 +68,12 @@ class SharedHook:
                         await asyncio.wait([task])
 
     async def _run(self, app: Any) -> None:
+        before = copy_context()
         try:
             async with self._hook(app):
-                self._started.set_result(None)
+                now = copy_context().items()
+                changed = [(each, value) for each, value in now if each not in before or before[each] is not value]
+                self._started.set_result(SetVariables(changed))
                 await self._stop.wait()
         except Exception:
             if self._started.done() and not self._stop.is_set():

@@ -6,12 +6,15 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
+from ..blocking.calls import Call
+from ..blocking.views import ThreadView
 from ..client.client import Client
 from ..core.checks import Duration, printable, seconds_of
-from ..core.context import App
+from ..core.context import App, JobContext, open_apps, refuse_on_loop, running_loop
 from ..core.errors import Defer, JobTimeout, Return, Skip, Superseded
 from ..core.gates import Gate, Slot
 from ..core.job import Job, Middleware, registry, result_type
@@ -21,6 +24,7 @@ from ..limits.owner import Owner
 from ..postgres import callers
 from .locks import AdvisoryLocks
 from .session import Session
+from .thread_pool import ThreadPool
 from .threads import outlast
 from .time_limit import TimeLimit
 from .wire import NO_DETAILS, Claimed, read_details
@@ -39,6 +43,7 @@ class Services:
     limiter: Limiter
     locks: AdvisoryLocks
     note_progress: Callable[[Run, object], None]
+    threads: ThreadPool
 
 
 class Run(Owner):
@@ -152,6 +157,21 @@ class Run(Owner):
         if not completed:
             raise Superseded(f"{self} no longer owns its job, so its transaction must not commit")
 
+    def complete_sync(self, connection: Any, result: Any = None) -> None:
+        refuse_on_loop("complete_sync()", "await current_job().complete(…)")
+        callers.check_blocking(connection)
+        Call(self._services.threads.loop, partial(self.complete, connection, result)).wait()
+
+    def check_cancelled(self) -> None:
+        if self.interruptions or self.is_over or self.timeout_error:
+            raise asyncio.CancelledError
+
+    def for_this_thread(self) -> JobContext:
+        loop = self._services.threads.loop
+        # In a forked child no app is open, and the loop would never answer.
+        is_direct = running_loop() is loop or self.app not in open_apps
+        return self if is_direct else cast(JobContext, ThreadView(self, loop))
+
     def time_limit(self, seconds: Duration, error: Callable[[], Exception], *, extend: bool = False) -> TimeLimit:
         return TimeLimit(self, seconds_of("seconds", seconds), error, extend)
 
@@ -180,7 +200,7 @@ class Run(Owner):
         else:
             self.started = True
         try:
-            self.result = result = await job.handle()
+            self.result = result = await (self._services.threads.call(job.handle) if job.__blocking__ else job.handle())
         finally:
             # What excludes other jobs must last for as long as any of this job's code runs.
             if self.threads is not None and (self.is_ordered or self.held_locks()):

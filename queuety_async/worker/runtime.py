@@ -17,6 +17,7 @@ from ..core.checks import printable
 from ..core.context import App
 from ..core.job import Middleware
 from ..core.logs import get_logger
+from ..core.propagation import Propagation
 from ..core.service import Alarm, Service
 from ..postgres.compatibility import OutdatedRelease
 from ..postgres.messages import Message
@@ -29,6 +30,7 @@ from .maintenance import Maintenance
 from .poller import Poller
 from .run import Services
 from .session import BEAT_EVERY, Session
+from .thread_pool import ThreadPool
 from .threads import watch_threads
 from .wire import read_heads, read_offers
 
@@ -43,6 +45,8 @@ class Host(App, Protocol):
     """What a worker needs of its app."""
 
     retention: float | None
+    propagation: Propagation
+    thread_clean_ups: list[Callable[[], object]]
 
     @property
     def middleware(self) -> Sequence[Middleware]: ...
@@ -65,6 +69,7 @@ class Runtime:
         queues: list[str] | None,
         concurrency: int,
         job_timeout: float,
+        threads: int,
         retire: Callable[[OutdatedRelease], None],
     ) -> None:
         self._retire = retire
@@ -75,9 +80,12 @@ class Runtime:
         self.exchange = exchange = Exchange(self._connections[0], upkeep, self.session, queues)
         self.slots, self.unrecorded = exchange.slots, exchange.completer.unrecorded
         self._locks = AdvisoryLocks(self.session, app.schema)
-        settings = Settings(concurrency, job_timeout, app.middleware, app.observers, contextvars.copy_context())
+        settings = Settings(
+            concurrency, job_timeout, app.middleware, app.observers, contextvars.copy_context(), app.propagation
+        )
         progress = exchange.completer.note_progress
-        services = Services(app, app.client, self.session, exchange.limiter, self._locks, progress)
+        self._threads = ThreadPool(threads, app.thread_clean_ups)
+        services = Services(app, app.client, self.session, exchange.limiter, self._locks, progress, self._threads)
         self.slots.runner = self.executor = Executor(settings, services, self.slots, exchange.completer, upkeep)
         self._poller = Poller(upkeep, self.session, queues, exchange)
         self._maintenance = Maintenance(upkeep, queues, app.retention)
@@ -195,6 +203,7 @@ class Runtime:
         try:
             await self._halt()
         finally:
+            self._threads.close()
             self.session.close()
             for connection in self._connections:
                 connection.close()

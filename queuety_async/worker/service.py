@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from time import monotonic
 from typing import NoReturn, Self, TypedDict
 
@@ -15,7 +15,9 @@ from ..core.errors import DatabaseError
 from ..core.job import registry
 from ..core.logs import get_logger
 from ..postgres.compatibility import OutdatedRelease
+from .hooks import SetVariables
 from .runtime import Host, Runtime
+from .thread_pool import DEFAULT_THREADS, MAX_THREADS
 
 log = get_logger("queuety_async")
 
@@ -31,6 +33,7 @@ class WorkerOptions(TypedDict, total=False):
     concurrency: int
     job_timeout: Duration
     shutdown_grace: Duration
+    threads: int
 
 
 class Worker:
@@ -46,6 +49,7 @@ class Worker:
         concurrency: int,
         job_timeout: Duration,
         shutdown_grace: Duration,
+        threads: int = DEFAULT_THREADS,
     ) -> None:
         if isinstance(queues, str):
             raise TypeError(f"queues must be a list: write [{queues!r}]")
@@ -56,6 +60,7 @@ class Worker:
         self.concurrency = whole_number("concurrency", concurrency, 1, MAX_CONCURRENCY)
         self.job_timeout = seconds_of("job_timeout", job_timeout)
         self.shutdown_grace = seconds_of("shutdown_grace", shutdown_grace, allow_zero=True)
+        self.threads = whole_number("threads", threads, 1, MAX_THREADS)
         self._runtime: Runtime | None = None
         self._is_entered = False
         self._closers = AsyncExitStack()
@@ -70,9 +75,12 @@ class Worker:
         self._hurried, self._outdated, self._retiring, self._has_retired = False, None, None, asyncio.Event()
         async with AsyncExitStack() as app_closer, AsyncExitStack() as closers:
             await app_closer.enter_async_context(self.app)
-            for hook in self.app.worker_hooks:
-                await closers.enter_async_context(hook(self.app))
-            runtime = Runtime(self.app, self.queues, self.concurrency, self.job_timeout, self._retire)
+            # Later hooks and the jobs see the variables that a hook sets. The code around the worker does not.
+            with ExitStack() as undo:
+                for hook in self.app.worker_hooks:
+                    if isinstance(variables := await closers.enter_async_context(hook(self.app)), SetVariables):
+                        variables.apply(undo)
+                runtime = Runtime(self.app, self.queues, self._usable_concurrency(), self.job_timeout, self.threads, self._retire)
             closers.push_async_callback(runtime.close)
             await runtime.start()
             self._runtime, self._closers = runtime, closers.pop_all()
@@ -81,11 +89,16 @@ class Worker:
         log.info(
             "worker %s started with concurrency %d; queues: %s; jobs: %s",
             runtime.session.id,
-            self.concurrency,
+            runtime.slots.concurrency,
             ", ".join(self.queues or ["all"]),
             ", ".join(sorted(registry)) or "none defined",
         )
         return self
+
+    def _usable_concurrency(self) -> int:
+        """Jobs that could only wait here for a thread are better left to other workers."""
+        all_block = registry and all(job.__blocking__ for job in registry.values())
+        return min(self.concurrency, self.threads) if all_block else self.concurrency
 
     async def __aexit__(self, *_: object) -> None:
         """Stop claiming, wait for `shutdown_grace`, then cancel the rest and put them back."""

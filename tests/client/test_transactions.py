@@ -161,10 +161,12 @@ async def test_a_savepoint_takes_its_job_with_it(app, connection):
 async def test_an_unsupported_connection_is_named(app, dsn):
     with psycopg.connect(dsn) as blocking:
         async with asyncpg.create_pool(dsn, min_size=0) as pool:
-            for connection in dsn, blocking, pool, create_async_engine("postgresql+asyncpg://"):
+            for connection in dsn, pool, create_async_engine("postgresql+asyncpg://"):
                 with pytest.raises(TypeError, match=rf"not a \S*{type(connection).__name__}$") as caught:
                     await Echo().dispatch(connection=connection)
                 assert dsn not in str(caught.value)
+        with pytest.raises(TypeError, match="dispatch_sync"):
+            await Echo().dispatch(connection=blocking)
     assert await counts(app) == {}
 
 

@@ -328,7 +328,7 @@ def test_options_are_inherited_and_take_no_field_name():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("class A(Job):\n def handle(self): ...", "anyio.to_thread.*anyio.to_process"),
+        ("class A(Job):\n def handle(self): yield", "does not yield"),
         ("class A(Job):\n dispatch: int", "field `dispatch` of A hides the method"),
         ("class A(Job):\n failed: bool = False", "field `failed` of A hides the method"),
         ("class A(Job, name='tests.worker.test_jobs.Echo'):\n async def handle(self): ...", "both named"),
