@@ -190,7 +190,7 @@ class Queuety:
             self._owner.release()
 
     async def _open(self, closers: AsyncExitStack) -> _Parts | None:
-        dsn = self.dsn or os.environ.get("QUEUETY_DSN")
+        dsn = self.dsn or self._default_dsn()
         if not dsn:
             raise ConfigurationError(
                 'no database was chosen: pass a DSN or set QUEUETY_DSN, either to "postgresql://…" '
@@ -213,6 +213,9 @@ class Queuety:
         closers.push_async_callback(callers.close)
         await closers.enter_async_context(self.schedules.opened(db))
         return _Parts(client, callers)
+
+    def _default_dsn(self) -> str | None:
+        return os.environ.get("QUEUETY_DSN")
 
     def _opened(self) -> _Parts:
         """The parts of the open app. Raises `ConfigurationError` if it is not open on this event loop."""

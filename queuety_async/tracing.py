@@ -97,6 +97,9 @@ class Tracing:
             "queuety.attempt": run.attempt,
             "queuety.waited": run.waited,
         }
+        # The conventions ask for a link to where a message was made, and allow that to be the parent as well.
+        creation = trace.get_current_span(parent).get_span_context()
+        links = [trace.Link(creation)] if creation.is_valid else []
         return self._tracer.start_span(
-            f"process {run.name}", parent, trace.SpanKind.CONSUMER, attributes, start_time=start_time
+            f"process {run.queue}", parent, trace.SpanKind.CONSUMER, attributes, links, start_time
         )

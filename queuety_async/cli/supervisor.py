@@ -28,7 +28,7 @@ _SOCKET = "QUEUETY_SUPERVISOR_FD"
 MAX_RESTART_DELAY = 5.0
 
 
-class _Child:
+class Child:
     """One of the N places, and the process that now fills it."""
 
     def __init__(self, index: int) -> None:
@@ -56,6 +56,9 @@ class _Child:
             return bool(self._socket.recv(1, socket.MSG_PEEK))
         return False
 
+    def close(self) -> None:
+        self._socket.close()
+
     def keep_alive(self) -> None:
         if self.restart_at is None and (status := self.process.poll()) is not None and status != OUTDATED:
             self._false_starts = 0 if self.has_started() else min(self._false_starts + 1, 10)
@@ -70,35 +73,43 @@ class _Child:
 
 def supervise(count: int, *, drain: bool, shutdown_grace: float) -> int:
     """Returns the exit status. As in one worker, the first signal stops it gracefully and the second at once."""
-    if os.name != "posix":
-        raise click.ClickException("--processes needs Linux or macOS: start several workers instead")
-    signals: list[int] = []
-    for number in signal.SIGTERM, signal.SIGINT:
-        signal.signal(number, lambda number, _: signals.append(number))
+    signals = catch_signals("--processes")
 
     # The first goes alone, so that a bad module or DSN is reported once, and ends the command.
-    children = [first := _Child(0)]
+    children = [first := Child(0)]
     while not signals and not first.has_started():
         if (status := first.process.poll()) is not None and not first.has_started():
             return status if status > 0 else 1
         time.sleep(0.02)
     if not signals:
-        children += map(_Child, range(1, count))
+        children += map(Child, range(1, count))
 
     while not signals:
         children = [child for child in children if not (drain and child.process.poll() == 0)]
         if not children:
             return 0
         if any(child.process.poll() == OUTDATED for child in children):
-            _stop([child.process for child in children if child.restart_at is None], signals, shutdown_grace)
+            stop_children(children, signals, shutdown_grace)
             return OUTDATED
         for child in children:
             child.keep_alive()
         time.sleep(0.05)
-    return _stop([child.process for child in children if child.restart_at is None], signals, shutdown_grace)
+    return stop_children(children, signals, shutdown_grace)
 
 
-def _stop(processes: list[subprocess.Popen[bytes]], signals: list[int], grace: float) -> int:
+def catch_signals(option: str) -> list[int]:
+    """Returns a list, to which each SIGTERM and Ctrl-C is added. `option` is what asked for a parent."""
+    if os.name != "posix":
+        raise click.ClickException(f"{option} needs Linux or macOS: start and stop each worker yourself instead")
+    signals: list[int] = []
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda number, _: signals.append(number))
+    return signals
+
+
+def stop_children(children: list[Child], signals: list[int], grace: float) -> int:
+    """Returns the exit status."""
+    processes = [child.process for child in children if child.restart_at is None]
     steps = (signal.SIGTERM, grace + OVERTIME + 1), (signal.SIGINT, OVERTIME_WHEN_HURRIED + 1), (signal.SIGKILL, 5)
     for number, wait in steps:
         for process in processes:
@@ -108,6 +119,8 @@ def _stop(processes: list[subprocess.Popen[bytes]], signals: list[int], grace: f
             if number == signal.SIGTERM and len(signals) > 1:
                 break
             time.sleep(0.02)
+    for child in children:
+        child.close()
     # A child that is still importing has no handler yet, and no job to lose.
     return int(any(process.returncode not in (0, -signal.SIGTERM) for process in processes))
 

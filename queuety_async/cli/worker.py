@@ -6,6 +6,7 @@ from ..worker.thread_pool import DEFAULT_THREADS
 from . import logs
 from .common import database_options, load_app
 from .process import run_worker
+from .reload import reload_on_change
 from .supervisor import SupervisedWorker, attach_to_supervisor, supervise
 
 
@@ -22,6 +23,7 @@ from .supervisor import SupervisedWorker, attach_to_supervisor, supervise
 @click.option("--job-timeout", default=300.0, show_default=True, help="Seconds that a job may run.")
 @click.option("--shutdown-grace", default=25.0, show_default=True, help="Seconds for jobs to finish at shutdown.")
 @click.option("--drain", is_flag=True, help="Exit once no job is due, waiting or running.")
+@click.option("--reload", is_flag=True, help="For development: restart when a Python file in this folder changes.")
 @click.option(
     "--log-level", default="info", show_default=True, type=click.Choice(["debug", "info", "warning", "error"])
 )
@@ -37,6 +39,7 @@ def worker(
     job_timeout: float,
     shutdown_grace: float,
     drain: bool,
+    reload: bool,
     log_level: str,
     log_format: str,
     dsn: str | None,
@@ -45,11 +48,16 @@ def worker(
 ) -> None:
     """Run the jobs that MODULE defines.
 
-    MODULE is imported from the current folder. It defaults to $QUEUETY_APP, then to "jobs".
+    MODULE is imported from the current folder. It defaults to $QUEUETY_APP, then to the Django project,
+    then to "jobs".
     """
     parent = attach_to_supervisor()
-    if processes and parent is None:
+    if reload and drain:
+        raise click.UsageError("--reload keeps running and --drain exits: give one of them")
+    if (processes or reload) and parent is None:
         logs.configure(log_level, log_format, with_pid=True)
+        if reload or not processes:
+            raise SystemExit(reload_on_change(processes or 1, shutdown_grace=shutdown_grace))
         raise SystemExit(supervise(processes, drain=drain, shutdown_grace=shutdown_grace))
     app = load_app(module, dsn, schema)
     app.direct_dsn = direct_dsn or app.direct_dsn

@@ -18,12 +18,25 @@ class SafeLogger(logging.LoggerAdapter[logging.Logger]):
         except Exception:
             _print_error()
 
-    def with_fields(self, level: int, message: str, fields: Mapping[str, object]) -> None:
-        """Log a record with these attributes, which replace any that a record factory has set."""
+    def with_fields(
+        self,
+        level: int,
+        template: str,
+        args: tuple[object, ...],
+        fields: Mapping[str, object],
+        error: BaseException | None = None,
+        trace: str = "",
+    ) -> None:
+        """Log a record with these attributes, which replace any that a record factory has set.
+
+        Formatters show `trace` as the traceback of `error`, whose own text may not be safe to print.
+        """
         logger = self.logger
         try:
             # The record is made by hand, since log() would walk the stack for a line number that is always the same.
-            record = logger.makeRecord(logger.name, level, __file__, 0, message, (), None)
+            exc_info = None if error is None else (type(error), error, error.__traceback__)
+            record = logger.makeRecord(logger.name, level, __file__, 0, template, args, exc_info)
+            record.exc_text = trace or None
             vars(record).update(fields)
             logger.handle(record)
         except Exception:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,13 +22,14 @@ from ..core.propagation import Propagation
 from ..limits.lines import Line, line_of, needs_of, stack_of
 from ..middleware.pipeline import Pipeline
 from ..postgres.connection import Connection
+from . import sentry
 from .completer import Completer, Entry
 from .job_log import log_outcome
 from .outcome import Outcome, decide
 from .parker import Parker
 from .run import EXPIRED, Run, Services
 from .slots import Slots
-from .tracebacks import format_error, stored_error
+from .tracebacks import format_error, log_error, stored_error
 from .wire import NO_DETAILS, Claimed
 
 log = get_logger("queuety_async.jobs")
@@ -63,12 +65,13 @@ class Executor:
         self._connection = connection
         self._parker = Parker(services.limiter, settings.middleware)
         self._loop = asyncio.get_running_loop()
+        self._execute_in_scope = sentry.with_scopes(self._execute)
 
     def new_run(self, job: Claimed, claimed_at: float) -> Run:
         return Run(job, self._services, claimed_at)
 
     def launch(self, run: Run) -> None:
-        run.task = self._loop.create_task(self._execute(run), context=self._settings.context.copy())
+        run.task = self._loop.create_task(self._execute_in_scope(run), context=self._settings.context.copy())
 
     def park_backlog(self, runs: list[Run]) -> list[Run]:
         """Park those of these jobs that are sure to meet a crowded gate, and return the rest."""
@@ -176,7 +179,8 @@ class Executor:
             else:
                 await self._services.threads.in_turn(run, partial(self._services.threads.call, run.job.failed), error)
         except BaseException as raised:
-            log.error("failed() of %s raised\n%s", run, format_error(raised))
+            log_error("failed() of %s raised", run, raised)
+            sentry.report(raised, logging.ERROR)
         run.is_interruptible = False
         return next(iter(run.interruptions), None)
 

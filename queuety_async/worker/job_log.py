@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 from ..core.logs import get_logger
-from .outcome import Outcome
+from . import sentry
+from .outcome import COMPLETED, Outcome
 from .run import Run
 
 log = get_logger("queuety_async.jobs")
 
+bulk_writer: Callable[[Run, float], bool] | None = None
+"""The worker command sets this. It writes the line of a completed run with no record, or else returns false."""
+
 
 def log_outcome(run: Run, outcome: Outcome, seconds: float, trace: str) -> None:
+    """Whatever differs from run to run is an argument of the message, so that error trackers can group by it."""
+    is_plain = outcome is COMPLETED or (outcome.kind == "completed" and not outcome.reason)
+    if is_plain and bulk_writer and bulk_writer(run, seconds):
+        return
     level = _level_of(outcome)
+    if outcome.error is not None:
+        sentry.report(outcome.error, level)
     if not log.logger.isEnabledFor(level):
         return
     detail = f": {outcome.reason or outcome.gate}" if outcome.reason or outcome.gate else ""
     if outcome.delay is not None:
         detail += f"; runs again in {outcome.delay:.3g} s"
-    message = f"{run} {outcome.kind} in {seconds * 1000:.1f} ms{detail}" + (trace and f"\n{trace}")
     log.with_fields(
         level,
-        message,
+        f"%s #%d (attempt %d) {outcome.kind} in %.1f ms%s",
+        (run.name, run.id, run.attempt, seconds * 1000, detail),
         {
             "job_name": run.name,
             "job_id": run.id,
@@ -30,6 +41,8 @@ def log_outcome(run: Run, outcome: Outcome, seconds: float, trace: str) -> None:
             "outcome": outcome.kind,
             "duration": seconds,
         },
+        outcome.error,
+        trace,
     )
 
 

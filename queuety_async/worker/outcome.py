@@ -10,13 +10,10 @@ from ..core.checks import printable
 from ..core.errors import Bury, Cancel, Defer, PayloadError, Return, Skip, deciding, is_failure
 from ..core.gates import Gate, Wait
 from ..core.job import registry, result_type
-from ..core.logs import get_logger
 from ..core.options import JobOptions
 from ..core.payload import encode_value
 from .run import Run
-from .tracebacks import format_error, message_of
-
-log = get_logger("queuety_async.jobs")
+from .tracebacks import log_error, message_of
 
 Kind = Literal["completed", "skipped", "buried", "cancelled", "failed", "deferred", "waiting", "returned"]
 FINAL = frozenset(("completed", "skipped", "buried", "cancelled"))
@@ -91,5 +88,5 @@ def _retry_delay(run: Run) -> float:
     try:
         return registry[run.name].__job__.retry_delay(run.attempt)
     except BaseException as error:
-        log.error("the backoff of %s failed, so the default applies\n%s", run.name, format_error(error))
+        log_error("the backoff of %s failed, so the default applies", run.name, error)
         return JobOptions().retry_delay(run.attempt)

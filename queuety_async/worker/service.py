@@ -80,7 +80,9 @@ class Worker:
                 for hook in self.app.worker_hooks:
                     if isinstance(variables := await closers.enter_async_context(hook(self.app)), SetVariables):
                         variables.apply(undo)
-                runtime = Runtime(self.app, self.queues, self._usable_concurrency(), self.job_timeout, self.threads, self._retire)
+                runtime = Runtime(
+                    self.app, self.queues, self._usable_concurrency(), self.job_timeout, self.threads, self._retire
+                )
             closers.push_async_callback(runtime.close)
             await runtime.start()
             self._runtime, self._closers = runtime, closers.pop_all()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import traceback
 from types import TracebackType
 from typing import cast
@@ -9,6 +10,9 @@ from typing import cast
 import msgspec
 
 from ..core.checks import printable
+from ..core.logs import get_logger
+
+log = get_logger("queuety_async.jobs")
 
 
 def message_of(error: BaseException) -> str:
@@ -42,6 +46,12 @@ def format_error(error: BaseException) -> str:
     except BaseException:
         text = f"{type(error).__qualname__}: {message_of(error)}"
     return printable(text.rstrip(), 16_000, keep="\n\t")
+
+
+def log_error(template: str, subject: object, error: BaseException) -> None:
+    """Log an error that a user's hook raised."""
+    if log.isEnabledFor(logging.ERROR):
+        log.with_fields(logging.ERROR, template, (str(subject),), {}, error, format_error(error))
 
 
 def stored_error(error: BaseException, attempt: int, trace: str) -> str:

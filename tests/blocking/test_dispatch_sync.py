@@ -16,7 +16,7 @@ from fastapi.testclient import TestClient
 from sqlalchemy import create_engine, table
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from queuety_async import Batch, Chain, DatabaseError, Job, LimitTimeout, PayloadError, Queuety, acquire
+from queuety_async import Batch, Chain, DatabaseError, Job, LimitTimeout, PayloadError, acquire
 from queuety_async.middleware import ConcurrencyLimited, RateLimited
 from queuety_async.testing import FakeQueue
 from tests.support import counts, eventually, sql

@@ -69,7 +69,9 @@ async def test_a_run_is_a_child_of_the_dispatching_span_and_is_current_in_the_ha
     await app.worker().drain()
 
     (span,) = spans()
-    assert (span.name, span.kind) == ("process traced", trace.SpanKind.CONSUMER)
+    assert (span.name, span.kind) == ("process mail", trace.SpanKind.CONSUMER)
+    assert [link.context.span_id for link in span.links] == [parent.context.span_id]
+    assert span.attributes["queuety.job"] == "traced"
     assert (span.context.trace_id, span.parent.span_id) == (parent.context.trace_id, parent.context.span_id)
     assert span.attributes["messaging.destination.name"] == "mail"
     assert span.attributes["messaging.message.id"] == str(ref.id)
