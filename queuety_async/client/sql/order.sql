@@ -33,20 +33,26 @@ BEGIN
     END IF;
 END $$;
 
+-- Leaves word in the outbox, for advance_order() to be called after this transaction commits.
 CREATE FUNCTION queuety.advance_order_later(keys text[], ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO queuety.outbox (audience, topic, data)
-    SELECT 'workers', 'order', json_object_agg(key, id)
-    FROM (SELECT key, min(id) AS id FROM unnest(keys, ids) j(key, id) GROUP BY key) firsts;
+    INSERT INTO queuety.outbox (audience, topic, order_key, data)
+    SELECT 'workers', 'order', key, min(id) FROM unnest(keys, ids) j(key, id) GROUP BY key;
 END $$;
+
+-- The oldest unfinished job of a key. The search starts past the key's dead rows, unless the outbox has word of an
+-- earlier job.
+CREATE FUNCTION queuety.first_in_order(k queuety.order_keys) RETURNS TABLE (id bigint, place text)
+LANGUAGE sql STABLE AS $$
+    SELECT id, place FROM queuety.live
+    WHERE order_key <= k.key AND (order_key, id) >= (
+        k.key, least(k.first_job, (SELECT min(data::bigint) FROM queuety.outbox o WHERE o.order_key = k.key)))
+    ORDER BY order_key, id LIMIT 1
+$$;
 
 -- Call this whenever jobs with these keys and ids have been stored or have ended. Each key whose turn is free gives
 -- it to its first job. A caller's transaction only leaves word, since it must not keep a key's row locked.
 CREATE FUNCTION queuety.advance_order(keys text[], ids bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
-DECLARE
-    heads bigint[];
-    busy_keys text[];
-    busy_jobs bigint[];
 BEGIN
     IF queuety.is_using_outbox() THEN
         PERFORM queuety.advance_order_later(keys, ids);
@@ -56,14 +62,21 @@ BEGIN
     INSERT INTO queuety.order_keys AS k (key, first_job)
     SELECT key, min(id) FROM unnest(keys, ids) j(key, id) GROUP BY key ORDER BY key COLLATE "C"
     ON CONFLICT (key) DO UPDATE SET first_job = excluded.first_job WHERE excluded.first_job < k.first_job;
+    PERFORM queuety.pass_turns(keys);
+END $$;
 
+-- A key's turn is free unless the job that has it is still under way, or is buried and blocks the key.
+-- A key with no job left loses its row. The caller has locked the keys' rows.
+CREATE FUNCTION queuety.pass_turns(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    heads bigint[];
+    busy_keys text[];
+    busy_jobs bigint[];
+BEGIN
     WITH free AS MATERIALIZED (
         SELECT k.ctid AS address, k.key, first.id, first.place = 'order' AS is_ready,
                (SELECT id FROM queuety.live WHERE id = first.id AND place = 'order' FOR UPDATE SKIP LOCKED) AS head
-        FROM queuety.order_keys k LEFT JOIN LATERAL (
-            SELECT id, place FROM queuety.live
-            WHERE (order_key, id) >= (k.key, k.first_job) AND order_key <= k.key ORDER BY order_key, id LIMIT 1
-        ) first ON true
+        FROM queuety.order_keys k LEFT JOIN LATERAL queuety.first_in_order(k) first ON true
         WHERE k.key = ANY (keys) AND coalesce(
             (SELECT place = 'order' FROM queuety.live WHERE id = k.head),
             (SELECT NOT (status = 'buried' AND block_on_burial) FROM queuety.history WHERE id = k.head), true)

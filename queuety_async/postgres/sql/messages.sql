@@ -59,8 +59,8 @@ BEGIN
     )
     SELECT array_agg(outbox) INTO messages FROM taken;
     PERFORM queuety.notify(audience, topic, data) FROM unnest(messages) WHERE topic <> 'order';
-    PERFORM queuety.advance_order(array_agg(key), array_agg(value::bigint))
-    FROM (SELECT data FROM unnest(messages) WHERE topic = 'order') m, json_each_text(data::json);
+    PERFORM queuety.advance_order(array_agg(order_key), array_agg(data::bigint))
+    FROM unnest(messages) WHERE topic = 'order';
 END $$;
 
 -- Delivers the messages of those of these transactions that have ended, and returns the others.

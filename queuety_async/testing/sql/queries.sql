@@ -11,20 +11,24 @@ END $$
 -- the running jobs $4 wait.
 WITH clock AS (SELECT queuety.seconds(clock_timestamp()) AS now), gates AS (
     SELECT CASE WHEN min(wake_at) <= min(now) OR EXISTS (
-                    SELECT FROM queuety.lines WHERE state <> 'waiting' AND (name = ANY ($1) OR id = ANY ($3::bigint[])))
+                    SELECT FROM queuety.lines
+                    WHERE state <> 'waiting' AND (name = ANY ($1) OR id = ANY ($3::bigint[])))
                 THEN 0 ELSE coalesce(min(queuety.opens_at(g, now)) - min(now), 0) END AS idle_for
     FROM clock, queuety.gates g WHERE waiting IS NOT NULL
 )
 SELECT (array_agg(format('%s #%s (%s)', name, id, concat_ws(': ', status, (
            SELECT reason FROM queuety.stored_jobs s WHERE s.id = live.id))) ORDER BY id))[:5],
-       min(CASE status WHEN 'pending' THEN queuety.seconds(least(run_at, expires_at)) - (SELECT now FROM clock)
-                       WHEN 'waiting' THEN (SELECT idle_for FROM gates)
-                       ELSE CASE WHEN id IN (SELECT job FROM unnest($3, $4::bigint[]) w(line, job)
-                                             WHERE w.line IN (SELECT id FROM queuety.lines))
-                                 THEN (SELECT idle_for FROM gates) ELSE 0 END END)
-FROM queuety.live
+       min(least(CASE WHEN status <> 'processing' THEN queuety.seconds(expires_at) - now END, CASE
+           WHEN id IN (SELECT job FROM unnest($3, $4::bigint[]) w(line, job)
+                       WHERE w.line IN (SELECT id FROM queuety.lines)) THEN (SELECT idle_for FROM gates)
+           WHEN status = 'processing' THEN 0
+           WHEN status = 'pending' THEN queuety.seconds(run_at) - now
+           WHEN place = 'line' THEN (SELECT idle_for FROM gates)
+           WHEN is_unannounced THEN 0 END))
+FROM queuety.live, clock,
+     LATERAL (SELECT EXISTS (SELECT FROM queuety.outbox o WHERE o.order_key = live.order_key)) word(is_unannounced)
 WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2)) AND queue NOT IN (SELECT queue FROM queuety.paused)
-  AND (status <> 'waiting' OR place = 'line' OR (place = 'order' AND EXISTS (SELECT FROM queuety.outbox WHERE topic = 'order')))
+  AND (status <> 'waiting' OR place = 'line' OR is_unannounced OR expires_at IS NOT NULL)
 HAVING count(*) > 0
 
 -- name: lock_all_gates
@@ -44,6 +48,7 @@ WITH jobs AS (
     UPDATE queuety.charges SET expires_at = expires_at - $1, holder_time = NULL
 ), limits AS (
     UPDATE queuety.gates
-    SET frees_at = frees_at - $1, closed_until = closed_until - $1, paced_until = paced_until - $1, wake_at = wake_at - $1
+    SET frees_at = frees_at - $1, closed_until = closed_until - $1, paced_until = paced_until - $1,
+        wake_at = wake_at - $1
 )
 SELECT queuety.notify('workers', 'poll')
