@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from string import Formatter
 from typing import Any, TypedDict
@@ -127,9 +127,17 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
+def _placeholders(template: str) -> Iterator[tuple[str, str | None]]:
+    """Each field and its conversion, including those inside a format spec, as in `{number:{width}}`."""
+    for _, field, spec, conversion in Formatter().parse(template):
+        if field is not None:
+            yield field, conversion
+            yield from _placeholders(spec or "")
+
+
 def _check_template(option: str, template: str, fields: Collection[str]) -> None:
     try:
-        parts = [(field, conversion) for _, field, _, conversion in Formatter().parse(template) if field is not None]
+        parts = list(_placeholders(template))
     except ValueError as error:
         raise ValueError(f"{option}={template!r} is not a valid template: {error}") from None
     for field, conversion in parts:
