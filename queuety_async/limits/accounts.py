@@ -54,7 +54,8 @@ class Accounts:
 
     def settle(self, slot: Slot, cost: int) -> None:
         """Replace a slot's cost, whether it is still held or has been counted."""
-        change, slot.cost = cost - slot.cost, cost
+        was_never_counted = not slot and slot.charge is None
+        change, slot.cost = cost if was_never_counted else cost - slot.cost, cost
         if slot:
             self.subtract(slot.gate.id, -change)
         elif slot.charge is None or slot.charge is self._reports.get(slot.gate.id):

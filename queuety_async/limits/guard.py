@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, cast
 
+from ..core.checks import cost_of
 from ..core.context import current_job
 from ..core.errors import ConfigurationError
 from ..core.gates import Gate, Holder, Slot, Wait
@@ -27,14 +28,15 @@ class Guard(ABC):
     """
 
     key: str | None = None
-    cost = 1
+    cost: float = 1
     waits = True
     """Whether a job that it refuses waits. If so, the job is only woken when this gate has room too."""
     joins_others = True
     """Whether it is passed together with its neighbours. A subclass that overrides `handle` is not."""
 
-    def __init_subclass__(cls) -> None:
-        if "handle" in vars(cls):
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.handle is not Guard.handle:
             cls.joins_others = False
 
     @abstractmethod
@@ -84,7 +86,7 @@ class Passage:
 
     async def __aenter__(self) -> None:
         guards, owner, job = self._guards, self._owner, self._job
-        needs = [(guard.gate(job), guard.cost) for guard in guards]
+        needs = [(gate := guard.gate(job), cost_of(guard.cost, gate.limit)) for guard in guards]
         distinct = needs if len(needs) == 1 or len({gate.id for gate, _ in needs}) == len(needs) else merge(needs)
         answer = await owner.take_all(distinct, self._waits_at(needs, distinct))
         if isinstance(answer, Refusal):

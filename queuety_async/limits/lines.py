@@ -49,11 +49,13 @@ def needs_of(owner: Owner, gate: Gate) -> list[Need]:
 
 
 def merge(needs: Iterable[Need]) -> list[Need]:
-    """One need for each gate, with the strictest limit and the highest cost that were asked for."""
+    """One need for each gate, with the highest cost that was asked for, and the strictest limit that it fits."""
     merged: dict[int, Need] = {}
     for gate, cost in needs:
         known, known_cost = merged.get(gate.id, (gate, cost))
-        merged[gate.id] = known if (known.limit or 0) <= (gate.limit or 0) else gate, max(cost, known_cost)
+        strict, loose = (known, gate) if (known.limit or 0) <= (gate.limit or 0) else (gate, known)
+        highest = max(cost, known_cost)
+        merged[gate.id] = strict if highest <= (strict.limit or highest) else loose, highest
     return list(merged.values())
 
 

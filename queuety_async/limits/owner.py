@@ -44,7 +44,8 @@ class Owner:
     """The gates at which it has used prepaid room."""
     start_callbacks: tuple[Callable[[], object], ...] = ()
     needs: tuple[Need, ...] = ()
-    """What it will need again if it has to wait: the gates that it has asked for on its way to its handler."""
+    """What it will need again if it has to wait: the gates that it has asked for on its way to its handler, and
+    those that it has waited at."""
     last_needs: Sequence[Need] = ()
     """What it asked for last."""
 
@@ -94,7 +95,7 @@ class Owner:
         self.last_needs = waits_at or needs
         if not self.started:
             self.needs += tuple(waits_at)
-        at_hand = self._slots_at_hand(needs) if self.slots or self.prepaid else {}
+        at_hand = self._slots_at_hand(needs, waits_at) if self.slots or self.prepaid else {}
         missing = [need for need in needs if need[0].id not in at_hand] if at_hand else needs
         answer: list[Slot] | Refusal = []
         if not at_hand and len(waits_at) == len(needs) and (crowded := self.limiter.crowded_gate(needs)):
@@ -117,10 +118,13 @@ class Owner:
         at_hand.update((slot.gate.id, slot) for slot in answer)
         return [at_hand[gate.id] for gate, _ in needs]
 
-    def _slots_at_hand(self, needs: Sequence[Need]) -> dict[int, Slot]:
+    def _slots_at_hand(self, needs: Sequence[Need], waits_at: Sequence[Need]) -> dict[int, Slot]:
         slots = {}
         for gate, cost in needs:
-            slot = self._share(gate, cost) or self._redeem(gate, cost)
+            slot = self._share(gate, cost)
+            if not slot and (slot := self._redeem(gate, cost)) and (gate, cost) not in waits_at:
+                # It has waited here before. If it next waits elsewhere it needs both, or it could swap for ever.
+                self.needs += ((gate, cost),)
             if slot:
                 slots[gate.id] = slot
         return slots
@@ -149,8 +153,6 @@ class Owner:
         slot = Slot(gate, self.limiter.accounts, cost, self.prepaid.asked_at)
         self._keep([slot])
         self.redeemed += (gate,)
-        if not self.started and all(gate.id != needed.id for needed, _ in self.needs):
-            self.needs += ((gate, cost),)
         return slot
 
     def _keep(self, slots: list[Slot]) -> None:

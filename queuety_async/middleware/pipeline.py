@@ -55,7 +55,8 @@ class Pipeline:
             self._depth = depth
         if depth == len(layers):
             return self._handler(job)
-        while end < len(layers) and getattr(layers[end], "joins_others", None) is True:
+        # A wrapper may forward a guard's attributes, so the type is checked too. That is slower, so it comes second.
+        while end < len(layers) and getattr(layers[end], "joins_others", False) and isinstance(layers[end], Guard):
             end += 1
         if end > depth:
             return self._pass_guards(depth, end, job)

@@ -1,7 +1,7 @@
 """Jobs behind limits and locks wait once, in order, and no wake-up is lost."""
 
 import asyncio
-import time
+import random
 
 import pytest
 
@@ -15,37 +15,12 @@ from queuety_async.middleware import (
 )
 from tests.support import eventually, has_counts, reaches, sql
 
-
-class Limited(Job, max_attempts=1):
-    """Its layers are whatever the test has put in `app.state`, so that a test can deploy new ones."""
-
-    tag: int | str = 0
-
-    def middleware(self):
-        return current_job().app.state.layers(self)
-
-    async def handle(self):
-        state = current_job().app.state
-        state.starts.append(self.tag)
-        state.times.append(time.monotonic())
-        await state.work(self)
+from .limited import Limited, claims, hold
 
 
 class Unrelated(Job):
     async def handle(self):
         pass
-
-
-@pytest.fixture
-def state(app):
-    app.state.starts, app.state.times, app.state.release = [], [], asyncio.Event()
-    app.state.work = lambda job: app.state.release.wait() if job.tag == "held" else asyncio.sleep(0)
-    return app.state
-
-
-async def claims(app):
-    ((total,),) = await sql(app, "SELECT sum(claims) FROM queuety.jobs")
-    return total
 
 
 async def test_a_backlog_is_claimed_once_and_holds_nothing_else_up(app, state):
@@ -56,7 +31,7 @@ async def test_a_backlog_is_claimed_once_and_holds_nothing_else_up(app, state):
         await (await Unrelated().dispatch()).result(30)
         assert await claims(app) == 1001
     info = await refs[-1].info()
-    assert (info.reason, info.attempts) == ("RateLimited 'tests.limits.test_waiting.Limited': 5 per 600 s", 0)
+    assert (info.reason, info.attempts) == ("RateLimited 'tests.limits.limited.Limited': 5 per 600 s", 0)
 
 
 @pytest.mark.parametrize("layer", [WithoutOverlapping("k", wait=True), UniqueJob(wait=True), ConcurrencyLimited(1)])
@@ -237,3 +212,118 @@ async def test_the_rows_of_idle_keys_are_cleaned_up(app, state):
         await worker.drain()
         assert (await rows())[0] > 1
         await eventually(only_the_long_window_is_left)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_tenant_that_has_run_out_does_not_hold_a_shared_lock(app, state, order):
+    state.layers = lambda job: [
+        WithoutOverlapping("erp", wait=True),
+        RateLimited(2 if job.tag == "small" else 1000, 3600, job.tag),
+    ][::order]
+    await app.dispatch_many([Limited(tag) for tag in ["small", "b", "c"] * 40])
+    async with app.worker():
+        await has_counts(app, completed=82, waiting=38)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_parked_backlog_is_not_walked_to_reach_another_tenants_job(app, state, order):
+    state.layers = lambda job: [RateLimited(10, 1, "api"), RateLimited(2, 1, job.tag)][::order]
+    await app.dispatch_many([Limited("big")] * 3000)
+    async with app.worker():
+        await eventually(lambda: sql(app, "SELECT WHERE NOT EXISTS (SELECT FROM queuety.live WHERE claims = 0)"))
+        ref = await Limited("small").dispatch()
+        before = len(state.starts)
+        await reaches(ref, "completed")
+        assert state.starts.index("small") <= before + 4
+        assert await claims(app) < 3100
+
+
+async def test_small_backlogs_take_turns_with_those_that_fill_a_shared_limit(app, state):
+    state.layers = lambda job: [RateLimited(20, 0.2, "api"), RateLimited(10, 0.2, job.tag)]
+    await app.dispatch_many([Limited(f"big {n % 3}") for n in range(1500)])
+    async with app.worker():
+        await eventually(lambda: len(state.starts) >= 40)
+        refs = await app.dispatch_many([Limited(f"small {n % 5}") for n in range(50)])
+        await asyncio.gather(*(ref.result(30) for ref in refs))
+    small = [position for position, tag in enumerate(state.starts) if tag.startswith("small")]
+    assert small[-1] - small[0] < 110  # Equal turns among all eight make it 80.
+
+
+async def test_checking_many_lines_after_a_deploy_does_not_hold_other_limits_up(app, state):
+    state.layers = lambda job: [RateLimited(1, 3600, f"user {job.tag}") if job.tag != "api" else ConcurrencyLimited(1)]
+    await app.dispatch_many([Limited(n) for n in range(1500)] * 2)
+    async with app.worker():
+        await has_counts(app, completed=1500, waiting=1500)
+    unchecked = "SELECT FROM queuety.jobs WHERE status = 'waiting' AND claims = 1"
+    async with app.worker():
+        await eventually(lambda: sql(app, "SELECT FROM queuety.jobs WHERE claims > 1"))
+        await asyncio.gather(*(ref.result(30) for ref in await app.dispatch_many([Limited("api")] * 3)))
+        assert await sql(app, unchecked)
+        await eventually(lambda: sql(app, f"SELECT WHERE NOT EXISTS ({unchecked})"))
+
+
+async def test_after_the_clock_steps_forward_and_back_a_limit_goes_on(app, state):
+    state.layers = lambda job: [RateLimited(5, 1)]
+    await app.dispatch_many([Limited()] * 100)
+    async with app.worker():
+        await eventually(lambda: state.starts)
+    await sql(
+        app,
+        """WITH later AS (UPDATE queuety.charges SET expires_at = expires_at + 3600)
+           UPDATE queuety.gates SET version = version + 3600, frees_at = frees_at + 3600, wake_at = wake_at + 3600""",
+    )
+    before = len(state.starts)
+    async with app.worker():
+        await eventually(lambda: len(state.starts) >= before + 10)
+    assert min(b - a for a, b in zip(state.times, state.times[5:], strict=False)) >= 1
+
+
+async def test_a_throttle_that_has_tripped_stays_on_probation_when_idle_rows_are_pruned(app, state):
+    async def work(job):
+        if job.tag == "bad":
+            raise OSError
+        await state.release.wait()
+
+    state.layers, state.work = lambda job: [ThrottlesExceptions(3, decay_minutes=1)], work
+    await app.dispatch_many([Limited("bad")] * 3)
+    await app.worker().drain()
+    await sql(app, "UPDATE queuety.gates SET version = version - 3600, frees_at = frees_at - 3600")
+    await sql(app, "SELECT queuety.maintain_gates()")
+    await app.dispatch_many([Limited()] * 30)
+    async with app.worker():
+        await has_counts(app, buried=3, processing=3, waiting=27)
+        state.release.set()
+        await has_counts(app, buried=3, completed=30)
+
+
+async def test_the_many_lines_of_a_paused_queue_step_aside_together(app, state, admin):
+    state.layers = lambda job: [ConcurrencyLimited(1, "shared"), ConcurrencyLimited(1, f"own {job.tag}")]
+    async with app.worker():
+        await hold(state)
+        await app.dispatch_many([Limited(n) for n in range(1000)], queue="paused")
+        await has_counts(app, processing=1, waiting=1000)
+        await reaches(last := await Limited("last").dispatch(), "waiting")
+        await admin.pause("paused")
+        state.release.set()
+        await last.result(30)
+        # Each statement stamps the lines that it shelves with its own time.
+        assert len(await sql(app, "SELECT DISTINCT lapses_at FROM queuety.lines")) < 5
+        await admin.resume("paused")
+        await eventually(lambda: len(state.starts) > 20)
+
+
+async def test_a_large_cost_is_not_starved_by_small_ones(app, state):
+    state.layers = lambda job: [ConcurrencyLimited(5, "k", cost=5 if job.tag == "large" else 1)]
+    state.work = lambda job: asyncio.sleep(random.random() / 100)
+    await app.dispatch_many([Limited("small")] * 1000, tenant="small")
+    async with app.worker():
+        await eventually(lambda: len(state.starts) > 20)
+        await (await Limited("large").dispatch(tenant="large")).result(30)
+    assert state.starts.index("large") < 500
+
+
+async def test_two_guards_on_one_gate_never_ask_for_more_than_can_fit(app, state):
+    state.layers = lambda job: [ConcurrencyLimited(10, "k", cost=8), ConcurrencyLimited(5, "k")]
+    async with app.worker():
+        await app.dispatch_many([Limited()] * 3)
+        await has_counts(app, timeout=10, completed=3)

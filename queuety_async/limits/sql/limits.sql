@@ -13,21 +13,28 @@ CREATE TYPE queuety.errands AS (
     collect boolean         -- Serve the lines that have been offered room, or shelved.
 );
 
+-- The gates where a caller's process has lines, each with the time at which it is next to be looked at.
+CREATE FUNCTION queuety.gates_awaited_by(process bigint) RETURNS TABLE (id bigint, wake_at float8)
+LANGUAGE sql STABLE AS $$
+    SELECT w.gate, (g).wake_at
+    FROM (SELECT DISTINCT gate FROM queuety.lines WHERE caller = process) w, queuety.find_gate(w.gate)
+$$;
+
+-- A worker, whose id is positive, sweeps any gate that is due. A caller's process sweeps only those where it waits.
 CREATE FUNCTION queuety.due_gates(me queuety.process) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
     IF me.id > 0 THEN
         RETURN ARRAY(SELECT id FROM queuety.gates WHERE wake_at <= me.clock + me.lead ORDER BY wake_at LIMIT 200);
     END IF;
-    RETURN ARRAY(SELECT w.gate FROM (SELECT DISTINCT gate FROM queuety.lines WHERE caller = me.id) w, queuety.find_gate(w.gate)
-                 WHERE (g).wake_at <= me.clock);
+    RETURN ARRAY(SELECT id FROM queuety.gates_awaited_by(me.id) WHERE wake_at <= me.clock);
 END $$;
 
 -- Seconds until a gate that concerns this process is next due.
 CREATE FUNCTION queuety.next_wake(process bigint) RETURNS float8 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN CASE WHEN process > 0 THEN (SELECT min(wake_at) FROM queuety.gates) ELSE (
-        SELECT min((g).wake_at) FROM (SELECT DISTINCT gate FROM queuety.lines WHERE caller = process) w,
-                                     queuety.find_gate(w.gate)) END - queuety.seconds(clock_timestamp());
+    RETURN CASE WHEN process > 0 THEN (SELECT min(wake_at) FROM queuety.gates)
+                ELSE (SELECT min(wake_at) FROM queuety.gates_awaited_by(process)) END
+           - queuety.seconds(clock_timestamp());
 END $$;
 
 -- Locks every gate that a request concerns, and returns those where its errands call for lines to be served.
@@ -37,23 +44,26 @@ CREATE FUNCTION queuety.lock_for(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     due bigint[] := CASE WHEN e.sweep THEN queuety.due_gates(me) ELSE '{}' END;
+    line_ids bigint[];
 BEGIN
     IF e.collect THEN
         offered := ARRAY(SELECT id FROM queuety.offers_for(me) LIMIT least(me.slots, 200) + 1);
     END IF;
     to_serve := due;
     IF NOT e IS NULL THEN
+        line_ids := offered || e.withdrawn || e.shortened || e.outdated;
         to_serve := ARRAY(
             SELECT unnest(due) UNION SELECT gate FROM unnest(e.parkings)
             UNION SELECT gate FROM json_to_recordset(e.settlements) s(gate bigint)
-            UNION SELECT (l).gate FROM unnest(offered || e.withdrawn || e.shortened || e.outdated) id, queuety.find_line(id));
+            UNION SELECT (l).gate FROM unnest(line_ids) id, queuety.find_line(id));
         mentioned := mentioned || to_serve || ARRAY(
             SELECT unnest(gates) FROM unnest(e.parkings)
-            UNION SELECT unnest((l).gates) FROM unnest(offered || e.withdrawn || e.shortened || e.outdated) id, queuety.find_line(id));
+            UNION SELECT unnest((l).gates) FROM unnest(line_ids) id, queuety.find_line(id));
     END IF;
     PERFORM queuety.lock_gates(CASE WHEN due = '{}' THEN mentioned END);
 END $$;
 
+-- Returns the gates where the errands have changed a line.
 CREATE FUNCTION queuety.run_errands(me queuety.process, e queuety.errands, offered bigint[], OUT to_serve bigint[])
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -86,7 +96,8 @@ DECLARE
     reports queuety.report[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.report, report_list::json));
     asks queuety.ask[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.ask, ask_list::json));
     e queuety.errands := json_populate_record(NULL::queuety.errands, errand_list::json);
-    locked record := queuety.lock_for(me, ARRAY(SELECT id FROM unnest(reports) UNION ALL SELECT id FROM unnest(asks)), e);
+    locked record := queuety.lock_for(
+        me, ARRAY(SELECT id FROM unnest(reports) UNION ALL SELECT id FROM unnest(asks)), e);
     to_serve bigint[] := locked.to_serve;
 BEGIN
     clock := queuety.seconds(clock_timestamp());

@@ -1,4 +1,7 @@
 -- Lines: joining one, taking turns at a gate, and when a gate next looks at its lines.
+--
+-- In this folder, `a BETWEEN b AND b` is an equality that the planner can only join by probing an index, and
+-- `OFFSET 0` keeps a subquery from being merged into its parent.
 
 CREATE FUNCTION queuety.can_run(me queuety.process, l queuety.lines) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce(l.caller = me.id, l.name = ANY (me.names) AND l.queue <> ALL (me.paused)
@@ -30,18 +33,24 @@ LANGUAGE sql STABLE AS $$
     ORDER BY priority DESC, turn, id LIMIT 1
 $$;
 
+-- The row comparison makes the planner use the index of lines, and start past the dead rows of jobs that have left.
 CREATE FUNCTION queuety.first_job_of(l queuety.lines) RETURNS TABLE (id bigint, costs int[]) LANGUAGE sql STABLE AS $$
     SELECT id, costs FROM queuety.live WHERE place = 'line' AND (line, id) >= (l.id, l.first_job) AND line <= l.id
     ORDER BY line, id LIMIT 1
+$$;
+
+-- The definition that a line has for one of its gates.
+CREATE FUNCTION queuety.need_at(l queuety.lines, at_gate bigint) RETURNS queuety.need LANGUAGE sql STABLE AS $$
+    SELECT jsonb_populate_record(NULL::queuety.need, l.needs -> (array_position(l.gates, at_gate) - 1))
 $$;
 
 -- Makes sure that the gates where these lines wait have rows.
 CREATE FUNCTION queuety.open_gates_of(me queuety.process, ids bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     PERFORM queuety.hold(me, array_agg(need), NULL) FROM (
-        SELECT DISTINCT ON ((l).gate)
-               jsonb_populate_record(NULL::queuety.need, (l).needs -> (array_position((l).gates, (l).gate) - 1)) AS need
-        FROM unnest(ids) id, queuety.find_line(id) WHERE (SELECT address FROM queuety.find_gate((l).gate)) IS NULL) missing
+        SELECT DISTINCT ON ((l).gate) queuety.need_at(l, (l).gate) AS need
+        FROM unnest(ids) id, queuety.find_line(id)
+        WHERE (SELECT address FROM queuety.find_gate((l).gate)) IS NULL) missing
     HAVING count(*) > 0;
 END $$;
 
@@ -107,14 +116,16 @@ LANGUAGE sql IMMUTABLE AS $$
                  THEN clock + 0.02 END)
 $$;
 
--- Notes on each of these gates who waits there, and when to look at it again.
+-- Notes on each of these gates who waits there, and when to look at it again: at its wake_time(), as a reservation
+-- ends, or as a hold expires.
 CREATE FUNCTION queuety.schedule_gates(ids bigint[], clock float8) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH reserved AS MATERIALIZED (
         SELECT unnest(gates) AS gate, priority, reserved_until FROM queuety.lines WHERE reserved_until > clock
     ), scheduled AS MATERIALIZED (
         SELECT address, greatest((front).priority, r.priority) AS waiting,
-               (SELECT true FROM queuety.lines WHERE gate = w.id AND state = 'shelved' LIMIT 1) IS NOT NULL AS has_shelved,
+               (SELECT true FROM queuety.lines WHERE gate = w.id AND state = 'shelved' LIMIT 1) IS NOT NULL
+                   AS has_shelved,
                least(r.until, CASE WHEN (front).id IS NOT NULL THEN least(
                    queuety.wake_time(g, front, clock),
                    (SELECT min(greatest((h.value ->> 1)::float8 / 1000, clock + 0.25)) FROM jsonb_each((g).holders) h

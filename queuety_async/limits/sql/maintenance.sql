@@ -49,12 +49,14 @@ BEGIN
         DELETE FROM queuety.charges c USING unnest(ids) id, queuety.find_gate(id)
         WHERE c.gate BETWEEN id AND id AND c.expires_at >= clock + (g).span RETURNING gate, amount, (g).span
     )
-    INSERT INTO queuety.charges (gate, expires_at, amount) SELECT gate, clock + span, sum(amount) FROM future GROUP BY gate, span;
+    INSERT INTO queuety.charges (gate, expires_at, amount)
+    SELECT gate, clock + span, sum(amount) FROM future GROUP BY gate, span;
     UPDATE queuety.lines SET lapses_at = least(lapses_at, clock), reserved_until = NULL WHERE gate = ANY (ids);
     UPDATE queuety.gates
     SET version = floor(clock), closed_until = closed_until - (version - clock), memory = NULL,
         paced_until = paced_until - (version - clock),
-        frees_at = CASE WHEN frees_at > clock + coalesce(span, decay) THEN clock + coalesce(span, decay) ELSE frees_at END
+        frees_at = CASE WHEN frees_at > clock + coalesce(span, decay) THEN clock + coalesce(span, decay)
+                        ELSE frees_at END
     WHERE id = ANY (ids);
     UPDATE queuety.callers SET seen_at = clock_timestamp() WHERE id IN (
         SELECT id FROM queuety.callers WHERE seen_at > clock_timestamp() FOR UPDATE SKIP LOCKED);
@@ -80,7 +82,8 @@ DECLARE
 BEGIN
     SELECT array_agg(id), array_agg(id) FILTER (WHERE version > clock + 1) INTO ids, future FROM (
         SELECT id, version FROM queuety.gates g
-        WHERE queuety.is_idle(g, clock) OR version > clock + 1 OR (span IS NOT NULL AND frees_at < clock - 5) LIMIT 1000) work;
+        WHERE queuety.is_idle(g, clock) OR version > clock + 1 OR (span IS NOT NULL AND frees_at < clock - 5)
+        LIMIT 1000) work;
     empty := ARRAY(SELECT id FROM queuety.lines l WHERE state = 'shelved' AND caller IS NULL
                    AND NOT EXISTS (SELECT FROM queuety.first_job_of(l)) LIMIT 1000);
     IF ids IS NULL AND empty = '{}' THEN RETURN false; END IF;
@@ -109,7 +112,8 @@ BEGIN
     WITH checked AS (
         UPDATE queuety.lines SET checked_at = clock WHERE id = ANY (ARRAY(
             SELECT id FROM queuety.lines
-            WHERE id = ANY (page) AND checked_at < clock - age AND name = ANY (names) AND (served IS NULL OR queue = ANY (served))
+            WHERE id = ANY (page) AND checked_at < clock - age
+              AND name = ANY (names) AND (served IS NULL OR queue = ANY (served))
               AND (SELECT (g).wake_at > clock + 2 FROM queuety.find_gate(gate))
             FOR UPDATE SKIP LOCKED))
         RETURNING id

@@ -5,30 +5,48 @@
 CREATE FUNCTION queuety.pause_after(bounces int) RETURNS float8
 LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN bounces >= 3 THEN 0.05 * 2 ^ least(bounces - 3, 20) ELSE 0 END $$;
 
--- What a round did for one line. `surcharge` is the cost that it was served beyond its first job.
+-- What a round did for one line, and what becomes of it.
 CREATE TYPE queuety.move AS (
-    line bigint, gate bigint, turn bigint, was_served boolean, surcharge bigint, state text, to_gate bigint,
-    is_blocked boolean, keeps_turn boolean, first_job bigint, costs int[], is_empty boolean
+    line bigint, gate bigint, turn bigint,
+    was_served boolean,
+    surcharge bigint,       -- This is the cost that it was served beyond its first job.
+    state text,
+    to_gate bigint,         -- It moves to this gate, which refused it.
+    is_blocked boolean,     -- Its own gate refused it, and so serves nobody else.
+    keeps_turn boolean,
+    first_job bigint, costs int[], is_empty boolean
 );
 
+-- The state of a line that has room for a job which this process did not take. If this process is merely full, the
+-- line steps aside, until it has missed so many turns that it is waited for.
+CREATE FUNCTION queuety.state_with_room(me queuety.process, l queuety.lines, was_served boolean) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF queuety.can_run(me, l) THEN
+        RETURN CASE WHEN was_served OR queuety.pause_after(l.bounces) = 0 THEN 'shelved' ELSE 'offered' END;
+    END IF;
+    RETURN CASE WHEN queuety.is_attended(me, l) THEN 'offered' ELSE 'shelved' END;
+END $$;
+
+-- Sums up the verdicts on each of these lines' jobs. A line has no verdict if its jobs are gone, or locked.
 CREATE FUNCTION queuety.plan_moves(me queuety.process, ids bigint[], candidates queuety.candidate[])
 RETURNS queuety.move[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         SELECT (line, (l).gate, (l).turn, served IS NOT NULL, served - queuety.cost_of(l),
-                CASE WHEN NOT has_room THEN 'waiting'
-                     WHEN is_mine AND (served IS NOT NULL OR queuety.pause_after((l).bounces) = 0) THEN 'shelved'
-                     WHEN is_mine OR queuety.is_attended(me, l) THEN 'offered' ELSE 'shelved' END,
-                CASE WHEN NOT has_room THEN nullif(refused_at, (l).gate) END, refused_at = (l).gate,
+                CASE WHEN has_room THEN queuety.state_with_room(me, l, served IS NOT NULL) ELSE 'waiting' END,
+                CASE WHEN NOT has_room THEN nullif(refused_at, (l).gate) END,
+                refused_at = (l).gate,
                 served IS NULL AND (has_room OR coalesce(refused_at, (l).gate) = ANY ((l).passed || (l).gate)),
                 head.id, CASE WHEN (l).caller IS NULL THEN head.costs ELSE (l).costs END,
                 CASE WHEN (l).caller IS NULL THEN head.id IS NULL ELSE served IS NOT NULL END)::queuety.move
-        FROM (SELECT c.line, min(n) AS n, bool_or(is_mine) AS is_mine,
-                     sum(coalesce(c.costs[array_position((l).gates, (l).gate)], 1)) FILTER (WHERE verdict = 'granted') AS served,
+        FROM (SELECT c.line, min(n) AS n,
+                     sum(coalesce(c.costs[array_position((l).gates, (l).gate)], 1))
+                         FILTER (WHERE verdict = 'granted') AS served,
                      coalesce(bool_or(verdict IN ('offered', 'declined')), false) AS has_room,
                      (array_agg(refused_at) FILTER (WHERE verdict = 'refused'))[1] AS refused_at
-              FROM (SELECT line, costs, is_mine, verdict, refused_at, NULL AS n FROM unnest(candidates)
-                    UNION ALL SELECT id, NULL, NULL, NULL, NULL, n FROM unnest(ids) WITH ORDINALITY w(id, n)) c,
+              FROM (SELECT line, costs, verdict, refused_at, NULL AS n FROM unnest(candidates)
+                    UNION ALL SELECT id, NULL, NULL, NULL, n FROM unnest(ids) WITH ORDINALITY w(id, n)) c,
                    queuety.find_line(c.line)
               GROUP BY c.line) judged
         CROSS JOIN queuety.find_line(line) LEFT JOIN LATERAL queuety.first_job_of(l) head ON true
@@ -50,10 +68,12 @@ BEGIN
                         ELSE coalesce((SELECT (g).turn FROM queuety.find_gate(m.to_gate)), 0) END,
             lapses_at = CASE WHEN m.state = 'shelved' THEN me.clock WHEN m.state = 'offered'
                              THEN me.clock + least(greatest(queuety.pause_after(l.bounces), 0.5), 60) END,
-            bounces = CASE WHEN m.was_served THEN 0 ELSE l.bounces + (m.to_gate IS NOT NULL OR m.state = 'shelved')::int END,
+            bounces = CASE WHEN m.was_served THEN 0
+                           ELSE l.bounces + (m.to_gate IS NOT NULL OR m.state = 'shelved')::int END,
             passed = CASE WHEN m.was_served THEN '{}' WHEN m.to_gate IS NULL OR l.gate = ANY (l.passed) THEN l.passed
                           ELSE l.passed || l.gate END,
-            reserved_until = CASE WHEN NOT m.was_served AND m.to_gate IS NULL AND m.state <> 'shelved' THEN l.reserved_until END
+            reserved_until = CASE WHEN NOT m.was_served AND m.to_gate IS NULL AND m.state <> 'shelved'
+                                  THEN l.reserved_until END
         FROM unnest(moves) m
         WHERE l.id BETWEEN m.line AND m.line AND NOT m.is_empty AND (m.was_served OR m.to_gate IS NOT NULL
               OR (m.state, m.first_job) IS DISTINCT FROM (l.state, l.first_job))
@@ -80,19 +100,33 @@ BEGIN
     END IF;
 END $$;
 
--- Returns the gates that another round could do more for.
+-- Where one of these lines was shelved because no worker can run its class and queue, the others of that class and
+-- queue go with it. One by one, the thousands of lines of a paused queue would keep a shared lock idle.
+CREATE FUNCTION queuety.shelve_alike(me queuety.process, ids bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    UPDATE queuety.lines alike SET state = 'shelved', lapses_at = me.clock, reserved_until = NULL
+    FROM (SELECT DISTINCT (l).gate, (l).queue, (l).name FROM unnest(ids) id, queuety.find_line(id)
+          WHERE (l).caller IS NULL AND NOT queuety.can_run(me, l) AND NOT queuety.is_attended(me, l)) s
+    WHERE alike.gate BETWEEN s.gate AND s.gate AND alike.state <> 'shelved'
+      AND (alike.queue, alike.name) = (s.queue, s.name);
+END $$;
+
+-- Carries out a round's verdicts on these lines, and returns the gates that another round could do more for.
 CREATE FUNCTION queuety.move_lines(
     me queuety.process, ids bigint[], candidates queuety.candidate[], is_cut_short boolean
 ) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     moves queuety.move[] := queuety.plan_moves(me, ids, candidates);
-    moved bigint[] := (SELECT array_agg(line) FROM unnest(moves) WHERE to_gate IS NOT NULL AND NOT is_empty);
+    moved bigint[];
+    shelved bigint[];
 BEGIN
+    SELECT array_agg(line) FILTER (WHERE to_gate IS NOT NULL), array_agg(line) FILTER (WHERE state = 'shelved')
+    INTO moved, shelved FROM unnest(moves) WHERE NOT is_empty;
     PERFORM queuety.apply_moves(me, moves);
     PERFORM queuety.open_gates_of(me, moved);
     PERFORM queuety.send_to_back(array_agg(line), array_agg(CASE WHEN to_gate IS NULL THEN greatest(surcharge, 0) END))
     FROM unnest(moves) WHERE NOT (is_empty OR keeps_turn) HAVING count(*) > 0;
-    PERFORM queuety.reserve(me, moved);
+    PERFORM queuety.reserve(me, moved), queuety.shelve_alike(me, shelved);
 
     UPDATE queuety.gates g SET turn = served.turn
     FROM (SELECT gate, min(turn) AS turn FROM unnest(moves) WHERE was_served GROUP BY gate) served,
@@ -117,7 +151,7 @@ BEGIN
         WHERE state = 'offered' AND lapses_at <= me.clock));
 END $$;
 
--- Puts the first shelved lines that this process has slots for back in their turns, so that no later one overtakes them.
+-- Puts the first shelved lines that this process has slots for back in their turns, so that none is overtaken.
 CREATE FUNCTION queuety.unshelve(me queuety.process, at_gates bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE queuety.lines SET state = 'waiting' WHERE me.slots > 0 AND id = ANY (ARRAY(

@@ -11,7 +11,8 @@ CREATE TYPE queuety.candidate AS (
 CREATE FUNCTION queuety.early_charges(me queuety.process, g queuety.gates, OUT amount bigint, OUT gone_at float8)
 LANGUAGE sql STABLE AS $$
     SELECT coalesce(sum(amount), 0)::bigint, max(holder_time) + g.span FROM queuety.charges
-    WHERE gate = g.id AND expires_at BETWEEN me.clock AND me.clock + me.lead AND holder = me.id AND holder_time IS NOT NULL
+    WHERE gate = g.id AND expires_at BETWEEN me.clock AND me.clock + me.lead
+      AND holder = me.id AND holder_time IS NOT NULL
 $$;
 
 CREATE FUNCTION queuety.room_for_line(me queuety.process, g queuety.gates, capacity int, cost int) RETURNS bigint
@@ -20,9 +21,27 @@ LANGUAGE sql STABLE AS $$
                                            THEN (queuety.early_charges(me, g)).amount::int ELSE 0 END, cost, me.clock)
 $$;
 
--- The lines to judge, in order, and how many jobs of each: first those with a reservation, and then the front of each
--- gate that has room. A tenant's share of the room is spread over its lines. `spare` lines more than fit are taken,
--- in case some are refused elsewhere.
+-- The lines at the front of a gate that has this much room, and how many jobs of each to judge. The room is shared
+-- among their tenants, and a tenant's share is spread over its lines. A line whose turn is further back gets less.
+-- It takes `spare` lines more than fit, in case some are refused elsewhere.
+CREATE FUNCTION queuety.share_room(front queuety.lines, room bigint, slots int, spare int)
+RETURNS TABLE (id bigint, priority smallint, rank bigint, jobs int) LANGUAGE sql STABLE AS $$
+    SELECT id, priority, rank, greatest(1, least(
+               (front.turn + (room / tenants)::bigint - turn) / cost / siblings + 1,
+               ceil((slots + 1) / tenants / siblings)))::int
+    FROM (
+        SELECT *, sum(1.0 / siblings) OVER () AS tenants FROM (
+            SELECT *, count(*) OVER (PARTITION BY tenant) AS siblings, row_number() OVER (ORDER BY turn, id) AS rank
+            FROM (SELECT id, priority, tenant, turn, greatest(queuety.cost_of(l), 1) AS cost FROM queuety.lines l
+                  WHERE gate = front.gate AND state <> 'shelved' AND priority = front.priority
+                  ORDER BY priority DESC, turn, id
+                  LIMIT greatest(least(room / greatest(queuety.cost_of(front), 1), slots), 0) + spare) first
+        ) ranked
+    ) counted
+$$;
+
+-- The lines to judge, in order, and how many jobs of each. The first `reserving` of them have a reservation, and the
+-- rest are at the front of the gates that have room.
 CREATE FUNCTION queuety.pick_lines(
     me queuety.process, at_gates bigint[], spare int, OUT ids bigint[], OUT counts int[], OUT reserving int
 ) LANGUAGE plpgsql AS $$
@@ -30,24 +49,17 @@ BEGIN
     ids := ARRAY(SELECT id FROM queuety.lines WHERE reserved_until > me.clock AND gates && at_gates
                  AND (state <> 'shelved') IS TRUE ORDER BY bounces DESC, id);
     reserving := cardinality(ids);
-    SELECT ids || array_agg(id ORDER BY priority DESC, rank), array_fill(1, ARRAY[reserving]) || array_agg(
-               greatest(least((horizon - turn) / cost / siblings + 1, ceil((me.slots + 1) / tenants / siblings)), 1)::int
-               ORDER BY priority DESC, rank)
+    SELECT ids || array_agg(id ORDER BY priority DESC, rank),
+           array_fill(1, ARRAY[reserving]) || array_agg(jobs ORDER BY priority DESC, rank)
     INTO ids, counts
     FROM (SELECT front, queuety.room_for_line(me, g, queuety.capacity_of(front), queuety.cost_of(front)) AS room
-          FROM (SELECT DISTINCT unnest(at_gates) AS id) w, queuety.find_gate(w.id), queuety.front_line(w.id) OFFSET 0) open,
-    LATERAL (
-        SELECT *, sum(1.0 / siblings) OVER () AS tenants,
-               (front).turn + (room / sum(1.0 / siblings) OVER ())::bigint AS horizon
-        FROM (SELECT *, count(*) OVER (PARTITION BY tenant) AS siblings, row_number() OVER (ORDER BY turn, id) AS rank
-              FROM (SELECT id, priority, tenant, turn, greatest(queuety.cost_of(l), 1) AS cost FROM queuety.lines l
-                    WHERE gate = (front).gate AND state <> 'shelved' AND priority = (front).priority
-                    ORDER BY priority DESC, turn, id
-                    LIMIT greatest(least(room / greatest(queuety.cost_of(front), 1), me.slots), 0) + spare) first) counted
-    ) picked
+          FROM (SELECT DISTINCT unnest(at_gates) AS id) w, queuety.find_gate(w.id), queuety.front_line(w.id)
+          OFFSET 0) open,
+         queuety.share_room(front, room, me.slots, spare)
     WHERE room >= least(queuety.cost_of(front), 1) AND id <> ALL (ids);
 END $$;
 
+-- Locks this many of each line's first jobs, and returns them as candidates.
 CREATE FUNCTION queuety.first_jobs(me queuety.process, ids bigint[], counts int[]) RETURNS queuety.candidate[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -75,7 +87,8 @@ BEGIN
     INTO ids, refusals FROM (
         SELECT c.ordinality::int AS request, n.gate, dense_rank() OVER (ORDER BY n.gate)::int AS number,
                coalesce(n.cost, 1) AS cost, c.line = ANY (reserving) AS has_reserved,
-               CASE WHEN (g).waiting >= (l).priority AND n.gate <> ALL ((l).passed || (l).gate) AND c.line <> ALL (reserving)
+               CASE WHEN (g).waiting >= (l).priority AND n.gate <> ALL ((l).passed || (l).gate)
+                         AND c.line <> ALL (reserving)
                     THEN -1 ELSE queuety.room_for_line(me, g, n.capacity, coalesce(n.cost, 1)) END AS room
         FROM unnest(candidates) WITH ORDINALITY c, queuety.find_line(c.line),
              unnest((l).gates, (l).capacities, c.costs) n(gate, capacity, cost)
@@ -84,6 +97,7 @@ BEGIN
     RETURN ARRAY(SELECT ids[unnest(refusals)]);
 END $$;
 
+-- Gives each candidate its verdict.
 CREATE FUNCTION queuety.judge(me queuety.process, candidates queuety.candidate[], reserving bigint[])
 RETURNS queuety.candidate[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -114,7 +128,8 @@ DECLARE
     granted queuety.candidate[] := ARRAY(SELECT c FROM unnest(candidates) c WHERE verdict = 'granted');
     room record;
 BEGIN
-    PERFORM queuety.release(array_agg(job), 'line') FROM unnest(candidates) WHERE verdict = 'isolated' HAVING count(*) > 0;
+    PERFORM queuety.release(array_agg(job), 'line') FROM unnest(candidates)
+    WHERE verdict = 'isolated' HAVING count(*) > 0;
     IF granted = '{}' THEN RETURN; END IF;
     UPDATE queuety.live j SET place = 'worker' FROM unnest(granted) c WHERE j.id BETWEEN c.job AND c.job;
 
@@ -122,25 +137,30 @@ BEGIN
         SELECT n.gate, sum(coalesce(n.cost, 1)) AS amount, min(c.line) AS line
         FROM unnest(granted) c, queuety.find_line(c.line), unnest((l).gates, c.costs) n(gate, cost) GROUP BY n.gate
     ), needs AS MATERIALIZED (
-        SELECT jsonb_populate_record(NULL::queuety.need, (l).needs -> (array_position((l).gates, t.gate) - 1)) AS need,
-               amount, CASE WHEN me.lead > 0 AND amount > queuety.room(g, (g).capacity, 1, me.clock)
-                                 THEN (queuety.early_charges(me, g)).gone_at END AS gone_at
+        -- Room that is only there thanks to early_charges() may not be used before those are gone.
+        SELECT queuety.need_at(l, t.gate) AS need, amount,
+               CASE WHEN me.lead > 0
+                     AND amount > queuety.room(g, (l).capacities[array_position((l).gates, t.gate)], 1, me.clock)
+                    THEN (queuety.early_charges(me, g)).gone_at END AS gone_at
         FROM totals t CROSS JOIN queuety.find_line(t.line) LEFT JOIN LATERAL queuety.find_gate(t.gate) ON true
     )
     SELECT max(gone_at) AS not_before, array_agg(need) AS needs, array_agg(amount) AS amounts
     INTO room FROM needs;
     PERFORM queuety.hold(me, room.needs, room.amounts);
 
-    SELECT jsonb_agg(jsonb_build_object('line', line, 'needs', (l).needs, 'jobs', jobs, 'costs', costs, 'not_before', room.not_before))
+    SELECT jsonb_agg(jsonb_build_object(
+        'line', line, 'needs', (l).needs, 'jobs', jobs, 'costs', costs, 'not_before', room.not_before))
     INTO grants
     FROM (SELECT line, jsonb_agg(job) AS jobs, jsonb_agg(costs) AS costs FROM unnest(granted) GROUP BY line) c,
          queuety.find_line(c.line);
 END $$;
 
 -- Serves the lines at these gates, whose locks the caller holds, for up to five rounds. Returns the grants, and the
--- jobs among them, which the caller must claim.
-CREATE FUNCTION queuety.serve(me queuety.process, at_gates bigint[], OUT grants jsonb, OUT jobs bigint[], OUT suspects int)
-LANGUAGE plpgsql AS $$
+-- jobs among them, which the caller must claim. Each round looks four times as far past lines that cannot go.
+-- If a line's other gates are locked, it is left for the sweep that schedule_gates() sets up.
+CREATE FUNCTION queuety.serve(
+    me queuety.process, at_gates bigint[], OUT grants jsonb, OUT jobs bigint[], OUT suspects int
+) LANGUAGE plpgsql AS $$
 DECLARE
     spare int := 2;
     picked record;
@@ -150,14 +170,16 @@ DECLARE
 BEGIN
     grants := '[]';
     jobs := '{}';
-    PERFORM queuety.evict_oversized(at_gates), queuety.lapse_offers(me, at_gates), queuety.unshelve(me, at_gates), queuety.refresh_gates(at_gates, me.clock);
+    PERFORM queuety.evict_oversized(at_gates), queuety.lapse_offers(me, at_gates),
+            queuety.unshelve(me, at_gates), queuety.refresh_gates(at_gates, me.clock);
     WHILE at_gates <> '{}' AND spare <= 512 LOOP
         picked := queuety.pick_lines(me, at_gates, spare);
         needed := ARRAY(SELECT DISTINCT unnest((l).gates) FROM unnest(picked.ids) id, queuety.find_line(id));
         EXIT WHEN needed = '{}' OR NOT queuety.try_lock_gates(needed);
         PERFORM queuety.refresh_gates(needed, me.clock);
 
-        candidates := queuety.judge(me, queuety.first_jobs(me, picked.ids, picked.counts), picked.ids[:picked.reserving]);
+        candidates := queuety.first_jobs(me, picked.ids, picked.counts);
+        candidates := queuety.judge(me, candidates, picked.ids[:picked.reserving]);
         grants := grants || coalesce(queuety.grant_room(me, candidates), '[]');
         at_gates := queuety.move_lines(me, picked.ids, candidates, is_cut_short => cardinality(picked.ids) >= spare);
         PERFORM queuety.schedule_gates(needed, me.clock);
