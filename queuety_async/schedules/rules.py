@@ -53,6 +53,7 @@ class Cron:
         self._expression = " ".join(fields)
         self._zone = _zone_of(timezone)
         self.text = f"{self._expression} {self._zone}"
+        self._last_answer = _EPOCH, _EPOCH
         try:
             self.after(datetime.now(UTC))
         except (CronSimError, ValueError) as error:
@@ -61,9 +62,14 @@ class Cron:
             raise ValueError(f"cron {expression!r} is not valid: no date matches it") from None
 
     def after(self, moment: datetime) -> datetime:
-        ticks = (tick.astimezone(UTC) for tick in self._ticks(self._expression, moment.astimezone(self._zone)))
-        # Asked in a repeated hour, cronsim may answer with a time in the first pass of that hour.
-        return next(tick for tick in ticks if tick > moment)
+        # Many stored schedules may share a rule, and fall due together.
+        asked, answer = self._last_answer
+        if not asked <= moment < answer:
+            ticks = (tick.astimezone(UTC) for tick in self._ticks(self._expression, moment.astimezone(self._zone)))
+            # Asked in a repeated hour, cronsim may answer with a time in the first pass of that hour.
+            answer = next(tick for tick in ticks if tick > moment)
+            self._last_answer = moment, answer
+        return answer
 
 
 Rule = Every | Cron
