@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from time import monotonic
+
 from ..core.job import registry
 from ..core.service import Service
 from ..postgres.connection import Connection
@@ -10,6 +12,10 @@ from .session import Session
 from .wire import read_heads, read_offer
 
 POLL_EVERY = 1.0
+# A lane may begin with a backlog of classes that this worker lacks. Most polls look past only this many of those,
+# since jobs behind them are announced. One pass in every READ_DEEPLY_EVERY seconds looks past them all.
+DEPTH = 500
+READ_DEEPLY_EVERY = 300
 
 
 class Poller:
@@ -22,6 +28,8 @@ class Poller:
         self._exchange = exchange
         self._last_lane: str | None = None
         self._restart = self._is_reading_all = False
+        self._depth: int | None = None
+        self._read_deeply_at = 0.0
         self.service = Service("looking for jobs", self._poll)
 
     def read_all(self) -> None:
@@ -32,8 +40,13 @@ class Poller:
     async def _poll(self) -> float:
         if self._restart:
             self._last_lane, self._restart, self._is_reading_all = None, False, True
+        if self._last_lane is None:
+            self._depth = DEPTH
+            if self._is_reading_all or monotonic() >= self._read_deeply_at:
+                self._depth, self._read_deeply_at = None, monotonic() + READ_DEEPLY_EVERY
         claimer = self._exchange.claimer
-        (found,) = await self._connection.fetch("poll", self._session.id, list(registry), self._queues, self._last_lane)
+        arguments = self._session.id, list(registry), self._queues, self._depth, self._last_lane
+        (found,) = await self._connection.fetch("poll", *arguments)
         self._last_lane = found["last_lane"]
         self._is_reading_all = self._is_reading_all and self._last_lane is not None
         claimer.has_polled = claimer.has_polled or not (self._is_reading_all or self._restart)

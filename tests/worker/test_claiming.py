@@ -109,8 +109,8 @@ async def test_a_backlog_that_a_worker_cannot_run_is_not_read_for_each_job(dsn, 
             for n in range(40):
                 assert await (await Quick(n).dispatch()).result(10) == n
                 await asyncio.sleep(0.1)
-    # Leaving reads the backlog twice, and each poll reads the due jobs of unknown classes.
-    assert await rows_read(dsn, schema, 40) < (20 if name and not delay else 3) * backlog
+    # Leaving reads the backlog twice, and starting reads the due jobs of unknown classes.
+    assert await rows_read(dsn, schema, 40) < (5 if name and not delay else 3) * backlog
 
 
 @pytest.mark.parametrize("place", ["lane", "line"])

@@ -18,7 +18,8 @@ CREATE FUNCTION queuety.due_suspects(me queuety.process) RETURNS SETOF bigint LA
 $$;
 
 -- The heads of up to 500 lanes, from the start of each. `last_lane` is where to go on from, if there may be more.
-CREATE FUNCTION queuety.find_lanes(me queuety.process, INOUT last_lane text, OUT heads text) LANGUAGE plpgsql
+-- With a `depth`, it passes over no more than that many due jobs of unknown classes in each lane.
+CREATE FUNCTION queuety.find_lanes(me queuety.process, depth int, INOUT last_lane text, OUT heads text) LANGUAGE plpgsql
 SET enable_sort = off AS $$
 DECLARE
     last json := coalesce(last_lane, '["", 0, ""]');
@@ -34,7 +35,13 @@ BEGIN
     )
     SELECT (SELECT json_build_array(queue, priority, tenant) FROM lanes WHERE n = 500),
            (SELECT '[' || string_agg(head, ',') || ']'
-            FROM lanes, queuety.lane_head(me.names, queue, priority, tenant, '-infinity', 0)
+            FROM lanes, LATERAL (
+                SELECT queuety.head(lanes.queue, lanes.priority, lanes.tenant, run_at, id) FROM (
+                    SELECT j.name, j.run_at, j.id FROM queuety.live j
+                    WHERE j.place = 'lane' AND j.queue = lanes.queue AND j.priority = lanes.priority
+                      AND j.tenant = lanes.tenant AND j.status = 'pending'
+                    ORDER BY j.run_at, j.id LIMIT depth) firsts
+                WHERE run_at > statement_timestamp() OR name = ANY (me.names) ORDER BY run_at, id LIMIT 1) first(head)
             WHERE n > 0 AND (me.served IS NULL OR queue = ANY (me.served)) AND queue <> ALL (me.paused))
     INTO last_lane, heads;
 END $$;

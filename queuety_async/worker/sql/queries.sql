@@ -31,7 +31,7 @@ SELECT queuety.swap_locks($1, $2, $3)
 
 -- name: poll
 SELECT *, queuety.seconds(clock_timestamp()) - queuety.seconds(statement_timestamp()) AS seconds
-FROM queuety.poll($1, $2, $3, $4)
+FROM queuety.poll($1, $2, $3, $4, $5)
 
 -- name: runs_to_stop
 SELECT * FROM queuety.runs_to_stop($1, $2, $3)

@@ -166,14 +166,14 @@ END $$;
 
 -- Backs the notifications up: finds one page of lanes and other work.
 CREATE FUNCTION queuety.poll(
-    worker int, names text[], served text[], INOUT last_lane text,
+    worker int, names text[], served text[], depth int, INOUT last_lane text,
     OUT heads text, OUT heads_at bigint, OUT has_suspects boolean, OUT offer text, OUT wake_in float8
 ) LANGUAGE plpgsql AS $$
 DECLARE
     me queuety.process := queuety.worker_process(worker, names, served, 1, 1, 0);
 BEGIN
     PERFORM queuety.prefer_indexes();
-    SELECT l.last_lane, l.heads INTO last_lane, heads FROM queuety.find_lanes(me, last_lane) l;
+    SELECT l.last_lane, l.heads INTO last_lane, heads FROM queuety.find_lanes(me, depth, last_lane) l;
     heads_at := queuety.to_micros(clock_timestamp());
     has_suspects := EXISTS (SELECT FROM queuety.due_suspects(me));
     offer := queuety.first_offer(me);
