@@ -58,7 +58,7 @@ async def test_the_new_code_finishes_all_that_the_released_code_left(released, j
         assert len(journal("start", text="stubborn")) == 1
         assert (await job["paused"].info()).reason == "the queue is paused"
         assert "was buried" in (await job["blocked"].info()).reason
-        assert await db.fetch(f"SELECT name, rule, next_run FROM {schema}.schedules") == schedules
+        assert await db.fetch(f"SELECT name, rule, next_run FROM {schema}.schedule_rules") == schedules
 
         await admin.resume("slow")
         await app.db.fetch("pass_time", 7200)
