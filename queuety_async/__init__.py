@@ -1,5 +1,6 @@
 """An asyncio job queue on PostgreSQL, with rate limits, throttles and locks that hold across workers."""
 
+from . import steps
 from .app import Queuety
 from .client.ref import JobRef
 from .core.context import JobContext, current_job
@@ -9,6 +10,7 @@ from .core.errors import (
     DatabaseError,
     Defer,
     DispatchError,
+    JobFinished,
     JobNotFound,
     JobTimeout,
     LimitTimeout,
@@ -23,7 +25,7 @@ from .core.errors import (
     is_failure,
 )
 from .core.gates import Gate, GateState, Holder, Slot, Wait
-from .core.info import AttemptError, JobInfo, Progress, Status
+from .core.info import AttemptError, JobInfo, Progress, Status, StepInfo
 from .core.job import Job, Middleware, Next
 from .flows import Batch, Chain, FlowInfo, FlowNotFound, FlowRef, FlowStatus, current_batch
 from .limits.acquire import Permit, acquire
@@ -50,6 +52,7 @@ __all__ = [
     "Holder",
     "Job",
     "JobContext",
+    "JobFinished",
     "JobInfo",
     "JobNotFound",
     "JobRef",
@@ -69,6 +72,7 @@ __all__ = [
     "Slot",
     "SlowDown",
     "Status",
+    "StepInfo",
     "Superseded",
     "Throttled",
     "Wait",
@@ -78,4 +82,5 @@ __all__ = [
     "current_batch",
     "current_job",
     "is_failure",
+    "steps",
 ]

@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Generic, ParamSpec, Protocol, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
 import msgspec
 
-from ..core.checks import Duration, seconds_of
+from ..core.checks import Duration, name_of, seconds_of
 from ..core.context import refuse_on_loop
-from ..core.errors import JobNotFound, NoResult
+from ..core.errors import DatabaseError, JobFinished, JobNotFound, NoResult
 from ..core.info import AttemptError, JobInfo, Status
 from ..core.job import registry, result_type
-from ..core.payload import decode_value
+from ..core.payload import decode_value, encode_value
+from ..postgres import callers
 from ..postgres.database import Database
+from .client import Client
 from .results import ResultWaiter
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 P = ParamSpec("P")
 
+# `watch` looks again after the first of these many seconds, and less often while nothing changes.
+SHORTEST_LOOK, LONGEST_LOOK = 0.05, 0.5
+
 
 class Source(Protocol):
     """The parts of an app that a ref reads from. They raise `ConfigurationError` while the app is closed."""
+
+    @property
+    def client(self) -> Client: ...
 
     @property
     def db(self) -> Database: ...
@@ -69,18 +78,51 @@ class JobRef(Generic[R]):
         seconds = None if timeout is None else seconds_of("timeout", timeout)
         try:
             async with asyncio.timeout(seconds):
-                _, name, status, result, reason, last_error = await self._app.results.wait(self.id)
+                ending = await self._app.results.wait(self.id)
         except TimeoutError:
             raise TimeoutError(f"job {self.id} did not finish within {seconds:g} s") from None
+        if ending["status"] is None:
+            raise self._not_found()
+        value: R = result_of(ending)
+        return value
+
+    async def watch(self) -> AsyncIterator[JobInfo]:
+        """Yield the job as it is now, and then whenever its status, progress or steps have changed, until it ends.
+
+        Changes in quick succession are seen as one. It goes on through an outage. Raises `JobNotFound`.
+        """
+        seen, pause = None, SHORTEST_LOOK
+        while True:
+            info = None
+            with suppress(DatabaseError):
+                version = [row[0] for row in await self._app.db.fetch("job_version", self.id)]
+                if version != seen:
+                    info, seen = await self.info(), version
+            if info is not None:
+                yield info
+                if info.status.is_final:
+                    return
+            pause = SHORTEST_LOOK if info else min(pause * 1.25, LONGEST_LOOK)
+            await asyncio.sleep(pause)
+
+    async def signal(self, name: str, value: Any = None, connection: Any = None) -> bool:
+        """Give `value` to the job's `steps.wait_for(name)`, now or when it gets there.
+
+        With `connection`, the signal is sent in that connection's transaction. Returns false if the job already has a
+        signal of this name, which stands. Raises `JobFinished`, `JobNotFound`, and `PayloadError` for a bad value.
+        """
+        client, arguments = self._app.client, (self.id, name_of("a signal's name", name), encode_value(value))
+        if connection is None:
+            (row,) = await client.db.fetch("signal", *arguments)
+        else:
+            row = await callers.fetch_row(connection, client.db.sql["signal"], *arguments)
+        status, is_first, transaction = row
         if status is None:
             raise self._not_found()
-        if status != Status.COMPLETED or reason is not None:
-            message = f"job {self.id} ({name}) was {status}: {reason}"
-            if status == Status.BURIED and last_error:
-                message += f"; last error: {msgspec.json.decode(last_error, type=AttemptError)}"
-            raise NoResult(message, Status(status), reason)
-        value: R = decode_value(result_type(registry.get(name)), result or "null")
-        return value
+        if is_first is None:
+            raise JobFinished(f"the signal {name!r} cannot reach job {self.id}, which has ended as {status}")
+        client.announcer.follow(transaction)
+        return bool(is_first)
 
     def result_sync(self, timeout: Duration | None = None) -> R:
         """`result`, for a thread with no event loop."""
@@ -94,3 +136,14 @@ class JobRef(Generic[R]):
 
     def _not_found(self) -> JobNotFound:
         return JobNotFound(f"there is no job {self.id}: it was never committed, or has been pruned")
+
+
+def result_of(ending: Any) -> Any:
+    """What a job returned, from a row of how it ended. Raises `NoResult`."""
+    id, name, status, result, reason, last_error = ending
+    if status != Status.COMPLETED or reason is not None:
+        message = f"job {id} ({name}) was {status}: {reason}"
+        if status == Status.BURIED and last_error:
+            message += f"; last error: {msgspec.json.decode(last_error, type=AttemptError)}"
+        raise NoResult(message, Status(status), reason)
+    return decode_value(result_type(registry.get(name)), result or "null")

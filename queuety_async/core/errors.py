@@ -40,6 +40,10 @@ class JobNotFound(QueuetyError, LookupError):
     """No job has this id: it was never committed, or has been pruned."""
 
 
+class JobFinished(QueuetyError):
+    """The job has ended, so a signal cannot reach it."""
+
+
 class NoResult(QueuetyError):
     """The job is over and has no result. `status` and `reason` say why."""
 

@@ -110,6 +110,15 @@ class Keeper(Protocol):
     def release(self, slot: Slot, count: int, success: bool) -> None: ...
 
 
+class _Free:
+    def release(self, slot: Slot, count: int, success: bool) -> None:
+        pass
+
+
+FREE: Keeper = _Free()
+"""Keeps a slot that there is nothing to give back for."""
+
+
 class Slot:
     """The answer at a gate: true if a slot was granted. Whatever a run still holds at its end is released.
 
@@ -189,6 +198,10 @@ class Holder(Protocol):
     @property
     def can_retry(self) -> bool:
         """Whether deferring would have the work run again, which is so in a job and not in a web request."""
+
+    @property
+    def may_be_skipped(self) -> bool:
+        """It is false if the job may be half done: it has steps, or its worker died under it."""
 
     @property
     def losses(self) -> int:

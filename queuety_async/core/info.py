@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -52,6 +52,24 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class StepInfo:
+    """A step that has finished, or that waits for something."""
+
+    name: str
+    kind: str
+    """`"run"`, `"sleep"`, `"signal"` or `"children"`."""
+    status: str
+    """`"waiting"`, `"done"` or `"timed out"`."""
+    started_at: datetime
+    finished_at: datetime | None
+    due_at: datetime | None
+    """When its sleep or its timeout ends."""
+    children: list[int]
+    """The ids of the jobs that it dispatched."""
+    children_ended: int
+
+
+@dataclass(frozen=True)
 class JobInfo:
     """A job as the database saw it at one moment. `payload` and `result` are plain JSON values."""
 
@@ -78,10 +96,14 @@ class JobInfo:
     """How many runs have ended by deferring the job. While it waits out a deferral, `reason` says why."""
     retry_for: float | None
     expires_at: datetime | None
+    steps: list[StepInfo] = field(default_factory=list)
+    """Its steps, in the order in which they began."""
+    parent: int | None = None
+    """The id of the job that dispatched this one in a step."""
 
     @classmethod
     def from_row(cls, row: Any) -> JobInfo:
         fields = dict(row)
-        for name in ("payload", "result", "errors", "progress"):
+        for name in ("payload", "result", "errors", "progress", "steps"):
             fields[name] = fields[name] and decode(Any, fields[name])
         return msgspec.convert(fields, cls)

@@ -15,7 +15,7 @@ import anyio
 from ..core.checks import Duration, priority_of, seconds_of
 from ..core.context import current_app, running_job
 from ..core.errors import ConfigurationError, Defer, LimitTimeout, LockExpired
-from ..core.gates import Gate, Slot, Wait
+from ..core.gates import FREE, Gate, Slot, Wait
 from . import nesting
 from .callers import CLOSED, Callers
 from .guard import Guard, Passage
@@ -55,13 +55,6 @@ def check_guards(guards: Sequence[Guard]) -> list[Gate]:
     return [guard.gate(None) for guard in guards]
 
 
-class _Free:
-    """Keeps a slot that there is nothing to give back for."""
-
-    def release(self, slot: Slot, count: int, success: bool) -> None:
-        pass
-
-
 class Permit(Owner):
     """What `acquire` yields. Use its `settle` to replace an estimated cost."""
 
@@ -83,6 +76,10 @@ class Permit(Owner):
         self._job = None if job is None or cast(Owner, job).is_over else job
         self.limiter = callers.limiter
         self.priority = priority_of(priority)
+
+    def is_within(self, run: object) -> bool:
+        """Whether its block is in the handler of this run."""
+        return self._job is run
 
     @property
     def can_retry(self) -> bool:
@@ -224,7 +221,7 @@ class Permit(Owner):
 
     async def try_lock(self, gate: Gate) -> Slot:
         """A caller cannot keep an advisory lock through a pooler. While it holds the gate, no job is granted one."""
-        return Slot(gate, _Free()) if await self._callers.is_advisory_lock_free(gate) else Slot(gate, taken=True)
+        return Slot(gate, FREE) if await self._callers.is_advisory_lock_free(gate) else Slot(gate, taken=True)
 
     def cost_is_over_override(self, message: str) -> Exception:
         return ValueError(message) if self._job is None else cast(Owner, self._job).cost_is_over_override(message)

@@ -54,6 +54,10 @@ class Owner:
         return True
 
     @property
+    def may_be_skipped(self) -> bool:
+        return False
+
+    @property
     def losses(self) -> int:
         return 0
 

@@ -34,7 +34,7 @@ class UniqueJob(Guard):
     async def handle(self, job: Job, next: Next) -> Any:
         run = current_job()
         # The lock that a rescued job finds held may be its own, on a session that could not be ended.
-        if not (self.wait or run.losses):
+        if not self.wait and run.may_be_skipped:
             lock = await run.try_lock(self.gate(job))
             if lock:
                 with lock:

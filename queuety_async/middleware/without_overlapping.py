@@ -25,8 +25,8 @@ class WithoutOverlapping(Guard):
         return Gate("WithoutOverlapping", self.key_for(job), limit=1, expires=self.release_after)
 
     def refusal(self, slot: Slot, holder: Holder) -> Exception:
-        # A job is only ever skipped for a holder that is known to be running, and a rescued one never.
-        if slot.taken and not self.wait and not holder.losses:
+        # A job is only ever skipped for a holder that is known to be running, and a half-done one never.
+        if slot.taken and not self.wait and holder.may_be_skipped:
             return Skip(f"locked by another job: {slot.gate}")
         return Wait(slot.gate)
 

@@ -197,8 +197,7 @@ def _describe_finished(entries: list[Entry], arguments: WorkArguments) -> None:
 def _describe_requeued(entries: list[Entry], arguments: WorkArguments) -> None:
     arguments.requeued_ids = [entry.run.id for entry in entries]
     arguments.requeued_claims = [entry.run.claim for entry in entries]
-    # A wait that begins after the handler has, as for a 429, counts as a deferral.
-    arguments.kinds = ["deferred" if entry.line and entry.run.started else entry.outcome.kind for entry in entries]
+    arguments.kinds = [_stored_kind(entry) for entry in entries]
     arguments.delays = _sparse([entry.outcome.delay for entry in entries])
     arguments.requeued_reasons = _sparse([entry.outcome.reason for entry in entries])
     arguments.requeued_errors = _sparse([entry.error for entry in entries])
@@ -207,6 +206,13 @@ def _describe_requeued(entries: list[Entry], arguments: WorkArguments) -> None:
     arguments.stacks = _sparse([line.stack if line else None for line in lines])
     costs = [line.costs if line else None for line in lines]
     arguments.line_costs = _sparse([f"{{{','.join(map(str, each))}}}" if each else None for each in costs])
+
+
+def _stored_kind(entry: Entry) -> str:
+    if entry.outcome.is_suspension:
+        return "suspended"
+    # A wait that begins after the handler has, as for a 429, counts as a deferral.
+    return "deferred" if entry.line and entry.run.started else entry.outcome.kind
 
 
 def _sparse(column: list[T | None]) -> list[T | None] | None:

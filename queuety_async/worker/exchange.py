@@ -14,6 +14,7 @@ from ..core.service import Alarm, Backoff
 from ..limits.limiter import Batch, Limiter
 from ..postgres.batching import Batcher
 from ..postgres.connection import Connection
+from .checkpoints import Checkpoints
 from .claimer import Claimer
 from .completer import Completer, Entry, parkings_of
 from .session import Session
@@ -51,6 +52,7 @@ class Exchange:
         self.batcher = Batcher(self._flush)
         self.limiter = Limiter(self.batcher.wake)
         self.completer = Completer(self.batcher.wake)
+        self.checkpoints = Checkpoints(self.batcher.wake)
         self.claimer = Claimer(queues, self.limiter, self.batcher.wake)
         self.slots = Slots()
 
@@ -94,12 +96,14 @@ class Exchange:
         outcomes = self.completer.take_batch(arguments)
         # An outcome that has failed alone goes alone, so that it fails nothing else and is blamed for nothing else.
         goes_alone = len(outcomes) == 1 and outcomes[0].failures > 0
-        # After a failure nothing is claimed until a statement has gone through.
-        if self._session.is_connected and not (outcomes and (self._has_failed or goes_alone)):
+        # After a failure no step is stored, and nothing is claimed, until a statement has gone through.
+        is_careful = outcomes and (self._has_failed or goes_alone)
+        writes = [] if is_careful else self.checkpoints.take_batch(arguments)
+        if self._session.is_connected and not is_careful:
             room = self.slots.room() - self.completer.backlog
             self.claimer.plan(arguments, room, self.slots.concurrency, self.slots.may_run_suspect)
         claims = arguments.lanes is not None or arguments.look_for_suspect
-        if not (outcomes or claims or arguments.progress or self.limiter.has_news):
+        if not (outcomes or writes or claims or arguments.progress or self.limiter.has_news):
             return
         arguments.worker, arguments.generation = self._session.id, self._generation
         arguments.classes, arguments.served = list(registry), self._queues
@@ -110,10 +114,13 @@ class Exchange:
                 arguments
             )
         except Exception as error:
+            self.checkpoints.failed(writes, error)
             await self._recover(outcomes, limits, error)
             return
         self._has_failed = False
         self._backoff.succeeded()
+        if writes:
+            self.checkpoints.answer(writes, answer["checkpoint_answer"])
         self._apply(arguments, outcomes, limits, answer)
         if any(answer["refusals"] or ()):
             await asyncio.sleep(0)  # The refused join their lines before a later job's request goes out.

@@ -140,9 +140,14 @@ class Executor:
         line, declared = None, run.declared_gates()
         if outcome.gate is not None:
             lane = run.name, run.queue, run.priority, run.tenant
-            line = line_of(lane, declared, needs_of(run, outcome.gate), outcome.gate)
+            needs = needs_of(run, outcome.gate)
+            if run.kept_locks:
+                needs = [need for need in needs if need[0].id not in run.kept_locks]
+            line = line_of(lane, declared, needs, outcome.gate)
         if run.details.line is not None and (line or run.started):
-            stack = line.stack if line else stack_of([*declared, *run.redeemed])
+            # A job may get past the step that it waited for, and then wait at another.
+            is_same_wait = line and not (outcome.is_suspension and run.redeemed)
+            stack = line.stack if line and is_same_wait else stack_of([*declared, *run.redeemed])
             if stack != run.details.stack:
                 self._services.limiter.recheck(run.details.line)
         return line
@@ -172,6 +177,7 @@ class Executor:
         while run.task.uncancel():
             pass
         run.interruptions, run.interrupted_at, run.is_interruptible = (), None, True
+        run.is_being_buried = True
         run.deadline = monotonic() + self._settings.job_timeout
         try:
             if inspect.iscoroutinefunction(run.job.failed):
@@ -206,7 +212,7 @@ class Executor:
                 observer(run, outcome, seconds)
             except Exception:
                 log.exception("the observer %r failed", observer)
-        run.job = run.result = run.task = None
+        run.job = run.result = run.task = run.journal = None
 
 
 def _check_that_it_may_run(run: Run) -> None:

@@ -8,7 +8,7 @@ from time import monotonic
 
 from ..core.job import registry
 from ..core.logs import get_logger
-from ..core.service import Service
+from ..core.service import Alarm, Service
 from ..limits.lease import LEASE
 from ..postgres.connection import Connection
 
@@ -19,8 +19,8 @@ PROMPTLY = 1
 NEVER = 86_400
 # Checking 100 lines makes 100 claims, which must leave time for the jobs that can run.
 RECHECK_PAUSE = 0.05
+WAITS_PAUSE = 0.02
 PROMPT_TASKS = {
-    "deliver_outbox": "delivering the outbox",
     "expire_jobs": "ending expired jobs",
     "continue_flows": "continuing flows",
 }
@@ -37,8 +37,16 @@ class Maintenance:
         self._last_line: int | None = _FIRST_LINE
         self._rescue = Service("rescuing jobs", self._rescue_dead)
         self._recheck = Service("checking lines for changed limits", self._recheck_lines)
+        self._outbox = Service("delivering the outbox", partial(self._step, "deliver_outbox", pause=PROMPTLY))
+        self._sleepers = Service("waking jobs that sleep", self._wake_sleepers)
+        self._waits = Alarm(self._look_at_waits)
         self._prompt = [
-            Service(activity, partial(self._step, query, pause=PROMPTLY)) for query, activity in PROMPT_TASKS.items()
+            self._outbox,
+            self._sleepers,
+            *(
+                Service(activity, partial(self._step, query, pause=PROMPTLY))
+                for query, activity in PROMPT_TASKS.items()
+            ),
         ]
         self.gates = Service("maintaining gates", partial(self._step, "maintain_gates"))
         self.services = [
@@ -63,6 +71,14 @@ class Maintenance:
         for service in self._prompt:
             service.wake()
 
+    def look_at_waits(self) -> None:
+        """A suspended job may have to go on before the next second. One look serves all who ask for it meanwhile."""
+        self._waits.set(WAITS_PAUSE)
+
+    def _look_at_waits(self) -> None:
+        self._outbox.wake()
+        self._sleepers.wake()
+
     def recheck_lines(self) -> None:
         """A worker has come or gone, so the limits in the code may have changed."""
         self._deployed_at, self._last_line = monotonic(), _FIRST_LINE
@@ -71,6 +87,10 @@ class Maintenance:
     async def _step(self, query: str, *args: object, pause: float | None = None) -> float:
         ((has_more,),) = await self._connection.fetch(query, *args)
         return 0.01 if has_more else pause or self._pause
+
+    async def _wake_sleepers(self) -> float:
+        ((next_in,),) = await self._connection.fetch("wake_sleepers")
+        return PROMPTLY if next_in is None else min(max(float(next_in), WAITS_PAUSE), PROMPTLY)
 
     async def _rescue_dead(self) -> float:
         while self._dead:

@@ -12,7 +12,7 @@ from ..core.gates import Gate, Wait
 from ..core.job import registry, result_type
 from ..core.options import JobOptions
 from ..core.payload import encode_value
-from .run import Run
+from .run import Run, Suspend
 from .tracebacks import log_error, message_of
 
 Kind = Literal["completed", "skipped", "buried", "cancelled", "failed", "deferred", "waiting", "returned"]
@@ -28,9 +28,13 @@ class Outcome(msgspec.Struct, frozen=True):
     error: BaseException | None = None
     delay: float | None = None
     gate: Gate | None = None
+    is_suspension: bool = False
+    """Whether it waits in the middle of its handler: at `gate`, or else for one of its steps."""
 
     def without_data(self, refusal: str) -> Outcome:
         """The same fate for the job, without what PostgreSQL may have refused to store."""
+        if self.is_suspension:
+            return self
         if self.kind == "completed":
             return Outcome("completed", self.result and printable(f"its result could not be stored: {refusal}"))
         return Outcome(self.kind, printable(f"its details could not be stored: {refusal}"), delay=self.delay)
@@ -52,6 +56,8 @@ def _decide(run: Run, error: BaseException) -> Outcome:
     match error:
         case Wait() if not error.spend_attempt:
             return Outcome("waiting", gate=error.gate)
+        case Suspend():
+            return Outcome("waiting", error.reason, gate=error.gate, is_suspension=True)
         case Cancel():
             return Outcome("cancelled", printable(str(error)))
         case Return():

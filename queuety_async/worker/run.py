@@ -10,18 +10,21 @@ from functools import partial
 from time import monotonic
 from typing import Any, cast
 
+import msgspec
+
 from ..blocking.calls import Call
 from ..blocking.views import ThreadView
 from ..client.client import Client
 from ..core.checks import Duration, printable, seconds_of
 from ..core.context import App, JobContext, open_apps, refuse_on_loop, running_loop
 from ..core.errors import Defer, JobTimeout, Return, Skip, Superseded
-from ..core.gates import Gate, Slot
+from ..core.gates import FREE, Gate, Slot
 from ..core.job import Job, Middleware, registry, result_type
 from ..core.payload import encode_value
 from ..limits.limiter import Limiter
 from ..limits.owner import Owner
 from ..postgres import callers
+from .checkpoints import Checkpoints
 from .locks import AdvisoryLocks
 from .session import Session
 from .thread_pool import ThreadPool
@@ -44,6 +47,15 @@ class Services:
     locks: AdvisoryLocks
     note_progress: Callable[[Run, object], None]
     threads: ThreadPool
+    checkpoints: Checkpoints
+
+
+class Suspend(Defer):
+    """A run is interrupted with this so that its job waits, at `gate` or else until one of its steps may go on."""
+
+    def __init__(self, reason: str, gate: Gate | None = None) -> None:
+        super().__init__(0, reason)
+        self.gate = gate
 
 
 class Run(Owner):
@@ -61,6 +73,11 @@ class Run(Owner):
     asked_for_lock = False
     threads: set[object] | None = None
     time_limits: tuple[TimeLimit, ...] = ()
+    journal: Any = None
+    """The steps package keeps its record of this run here."""
+    kept_locks: frozenset[int] = frozenset()
+    """The ids of the gates that the job itself holds, since it was suspended while it held them."""
+    is_being_buried = False
 
     # The executor sets these. While the run is interruptible, an interruption cancels its task.
     task: asyncio.Task[None] | None = None
@@ -89,6 +106,17 @@ class Run(Owner):
         self.claimed_at = claimed_at
         if details is not None:
             self.details = read_details(details)
+            if self.details.kept_locks:
+                self._take_over_kept_locks()
+
+    def _take_over_kept_locks(self) -> None:
+        """Its layers find these slots at hand, and so do not ask for them."""
+        for id, kind, key in self.details.kept_locks:
+            gate = Gate(kind, key, limit=1)
+            gate.id = id  # The key is stored as it is shown, which may be shortened.
+            self.slots += (Slot(gate, FREE, asked_at=self.claimed_at),)
+            self.kept_locks |= {id}
+        self._layer_slots = self.slots
 
     def __str__(self) -> str:
         return f"{self.name} #{self.id} (attempt {self.attempt})"
@@ -96,6 +124,14 @@ class Run(Owner):
     @property
     def app(self) -> App:
         return self._services.app
+
+    @property
+    def services(self) -> Services:
+        return self._services
+
+    @property
+    def may_be_skipped(self) -> bool:
+        return not (self.details.losses or self.details.has_steps or self.journal)
 
     @property
     def losses(self) -> int:
@@ -134,6 +170,13 @@ class Run(Owner):
                 return limit.error()
         return self.interruptions[0] if self.interruptions and isinstance(self.interruptions[0], JobTimeout) else None
 
+    def refresh_attempts(self) -> None:
+        """Follow the database, which gives a job fresh attempts as one of its steps finishes."""
+        self.attempt = 1
+        if (details := self.details).retry_for is not None or details.losses or details.deferrals:
+            retry_in = details.retry_for and monotonic() - self.claimed_at + details.retry_for
+            self.details = msgspec.structs.replace(details, losses=0, deferrals=0, deferred=False, retry_in=retry_in)
+
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         for name, value in ("done", done), ("total", 0 if total is None else total):
             if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
@@ -146,6 +189,8 @@ class Run(Owner):
         self._services.note_progress(self, report)
 
     async def complete(self, connection: Any, result: Any = None) -> None:
+        if self.interruptions and isinstance(self.interruptions[0], Suspend):
+            raise Superseded(f"{self} has been suspended, so its transaction must not commit")
         text = None if result is None else encode_value(result, result_type(registry[self.name]))
         self.completing = True
         client, locks = self._services.client, [slot.gate.id for slot in self.held_locks()]
@@ -176,6 +221,10 @@ class Run(Owner):
         return TimeLimit(self, seconds_of("seconds", seconds), error, extend)
 
     def try_lock(self, gate: Gate) -> asyncio.Future[Slot]:
+        if gate.id in self.kept_locks:
+            future: asyncio.Future[Slot] = asyncio.Future()
+            future.set_result(Slot(gate, FREE))
+            return future
         return self._services.locks.take(self, gate)
 
     def cost_is_over_override(self, message: str) -> Exception:
@@ -192,7 +241,7 @@ class Run(Owner):
     async def call_handler(self, job: Job) -> Any:
         if self.slots or self.locks or self.prepaid or self.is_ordered:
             if not self._services.session.is_freshly_trusted or (self.prepaid and self.prepaid.not_before):
-                await self._confirm_grants()
+                await self.confirm_grants()
             if self.details.expires_in is not None and self.has_expired:
                 raise Skip(EXPIRED)
         if self.layers:
@@ -207,7 +256,7 @@ class Run(Owner):
                 await outlast(self.threads)
         return result
 
-    async def _confirm_grants(self) -> None:
+    async def confirm_grants(self) -> None:
         """After a freeze or a lost connection, what was granted may have gone to others. A heartbeat will tell."""
         await self.wait_until_allowed()
         session = self._services.session

@@ -85,7 +85,9 @@ class Runtime:
         )
         progress = exchange.completer.note_progress
         self._threads = ThreadPool(threads, app.thread_clean_ups)
-        services = Services(app, app.client, self.session, exchange.limiter, self._locks, progress, self._threads)
+        services = Services(
+            app, app.client, self.session, exchange.limiter, self._locks, progress, self._threads, exchange.checkpoints
+        )
         self.slots.runner = self.executor = Executor(settings, services, self.slots, exchange.completer, upkeep)
         self._poller = Poller(upkeep, self.session, queues, exchange)
         self._maintenance = Maintenance(upkeep, queues, app.retention)
@@ -146,6 +148,8 @@ class Runtime:
                 self._interrupter.check_soon()
             case "left":
                 self._maintenance.recheck_lines()
+            case "waits":
+                self._maintenance.look_at_waits()
             case "poll":
                 self._maintenance.catch_up()
                 self._poller.read_all()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,7 @@ class WorkArguments(LimitsArguments, kw_only=True):
     served: list[str] | None = None
     progress: str | None = None
     lead: float = 0
+    checkpoints: tuple[Any, ...] | None = None
     # The jobs that have ended.
     finished_ids: list[int] | None = None
     finished_claims: list[int] | None = None
@@ -91,6 +92,42 @@ class Details(msgspec.Struct, frozen=True, gc=False):
     cancel_reason: str | None = None
     expires_in: float | None = None
     retry_in: float | None = None
+    retry_for: float | None = None
+    has_steps: bool = False
+    kept_locks: tuple[tuple[int, str, str], ...] = ()
+    """The id, kind and key of each lock that the job has kept from an earlier run."""
+
+
+class Checkpoint(NamedTuple):
+    """A step to store. `seconds` is how long it took if its kind is "run", and else how long it may wait."""
+
+    job: int
+    claim: int
+    name: str
+    kind: str
+    result: str | None
+    seconds: float | None
+
+
+class WaitState(NamedTuple):
+    """How a step that waits for something stands."""
+
+    status: str
+    result: str | None
+    due_in: float | None
+
+
+class CheckpointAnswer(msgspec.Struct):
+    """Checkpoints are named by their positions, from 1. With an `error`, none was stored."""
+
+    refused: list[int] | None = None
+    waits: dict[int, WaitState] = {}
+    error: str | None = None
+    sqlstate: str | None = None
+
+
+def checkpoint_columns(checkpoints: list[Checkpoint]) -> tuple[Any, ...]:
+    return tuple(map(list, zip(*checkpoints, strict=True)))
 
 
 NO_DETAILS = Details()
@@ -100,6 +137,7 @@ Claimed = tuple[int, int, str, str, int, str, str, int, int, float, bool, str | 
 
 read_heads = msgspec.json.Decoder(list[Head]).decode
 read_details = msgspec.json.Decoder(Details).decode
+read_checkpoint_answer = msgspec.json.Decoder(CheckpointAnswer).decode
 read_offers = msgspec.json.Decoder(list[tuple[str, int, str]]).decode
 read_offer = msgspec.json.Decoder(tuple[str, int]).decode
 

@@ -69,7 +69,7 @@ BEGIN
     FROM (SELECT id, coalesce(CASE WHEN attempts = 0 THEN debounce_until END, queuety.after(s.max_wait)) AS until
           FROM queuety.live WHERE unique_key IN (s.unique_key, queuety.debounce_key(s.unique_key))
           ORDER BY id + 0 DESC LIMIT 1) twin
-    WHERE j.id BETWEEN twin.id AND twin.id AND j.status <> 'processing'
+    WHERE j.id BETWEEN twin.id AND twin.id AND j.status <> 'processing' AND NOT j.has_steps
     RETURNING j.id INTO job;
 END $$;
 
@@ -104,7 +104,7 @@ BEGIN
             created := job IS NULL;
             job := coalesce(job, queuety.insert_job(s, new_payload, debounce_key, (
                 SELECT coalesce(max(generation + 1), 0) FROM queuety.live
-                WHERE unique_key = debounce_key AND status = 'processing')));
+                WHERE unique_key = debounce_key AND (status = 'processing' OR has_steps))));
         END IF;
     END LOOP;
 END $$;

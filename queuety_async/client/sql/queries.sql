@@ -17,7 +17,8 @@ SELECT queuety.cancel($1, $2)
 
 -- name: info
 SELECT id, name, queue, status, priority, attempts, max_attempts, payload, result, reason, errors::text, progress::text,
-       worker, created_at, run_at, started_at, finished_at, tenant, in_order, deferrals, retry_for, expires_at
+       worker, created_at, run_at, started_at, finished_at, tenant, in_order, deferrals, retry_for, expires_at,
+       queuety.describe_steps(id) AS steps, (SELECT parent FROM queuety.children WHERE child = $1) AS parent
 FROM queuety.stored_jobs WHERE id = $1
 
 -- name: endings

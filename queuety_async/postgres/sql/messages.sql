@@ -58,9 +58,11 @@ BEGIN
         RETURNING outbox
     )
     SELECT array_agg(outbox) INTO messages FROM taken;
-    PERFORM queuety.notify(audience, topic, data) FROM unnest(messages) WHERE topic <> 'order';
+    PERFORM queuety.notify(audience, topic, data) FROM unnest(messages) WHERE topic NOT IN ('order', 'steps');
     PERFORM queuety.advance_order(array_agg(order_key), array_agg(data::bigint))
     FROM unnest(messages) WHERE topic = 'order';
+    PERFORM queuety.follow_up(array_agg(DISTINCT job::bigint))
+    FROM (SELECT data FROM unnest(messages) WHERE topic = 'steps') m, json_array_elements_text(data::json) job;
 END $$;
 
 -- Delivers the messages of those of these transactions that have ended, and returns the others.

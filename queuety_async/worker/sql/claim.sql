@@ -91,6 +91,8 @@ CREATE FUNCTION queuety.run_details(j queuety.live) RETURNS text LANGUAGE sql ST
     SELECT json_strip_nulls(json_build_object(
         'losses', j.losses, 'is_suspect', queuety.is_suspect(j.losses), 'deferrals', j.deferrals, 'deferred', j.deferred,
         'trace', j.trace, 'context', j.context, 'line', j.line, 'stack', j.stack,
+        'retry_for', j.retry_for, 'has_steps', j.has_steps,
+        'kept_locks', CASE WHEN j.has_steps THEN queuety.locks_kept_by(j.id) END,
         'cancel_reason', CASE WHEN j.cancelling IS NOT NULL THEN coalesce(j.reason, 'cancelled') END,
         'expires_in', queuety.seconds(j.expires_at) - queuety.seconds(statement_timestamp()),
         'retry_in', coalesce(queuety.seconds(j.retry_until), queuety.seconds(j.run_at) + j.retry_for)
@@ -115,7 +117,7 @@ BEGIN
         FROM unnest(picked) address WHERE j.ctid = address
         RETURNING j.id, j.claims, j.name, j.queue, j.priority, j.tenant, j.payload, j.attempts, j.max_attempts,
                   clock - queuety.seconds(j.run_at) AS waited, j.order_key IS NOT NULL AS ordered,
-                  CASE WHEN j.losses + j.deferrals > 0
+                  CASE WHEN j.losses + j.deferrals > 0 OR j.has_steps
                          OR num_nonnulls(j.trace, j.context, j.line, j.cancelling, j.expires_at, j.retry_for) > 0
                        THEN queuety.run_details(j) END AS details
     )

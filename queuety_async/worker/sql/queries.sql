@@ -41,11 +41,11 @@ SELECT queuety.locked_jobs($1)
 
 -- name: has_work
 -- What is still in the outbox may release a job.
-SELECT EXISTS (SELECT FROM queuety.outbox WHERE topic = 'order') OR EXISTS (
+SELECT EXISTS (SELECT FROM queuety.outbox WHERE topic IN ('order', 'steps')) OR EXISTS (
     SELECT FROM queuety.live
     WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2))
       AND (status = 'processing' OR queue NOT IN (SELECT queue FROM queuety.paused)
-           AND CASE status WHEN 'pending' THEN run_at <= now() ELSE place = 'line' END))
+           AND CASE status WHEN 'pending' THEN run_at <= now() ELSE place = 'line' OR (place = 'steps' AND wake_at <= now()) END))
 
 -- name: deliver_outbox
 SELECT queuety.deliver_left_messages()

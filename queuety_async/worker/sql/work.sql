@@ -1,8 +1,9 @@
 -- A worker's one statement for its jobs: it records outcomes, runs the limits and claims, in one transaction.
 -- So a finished job's lock is free, no wake-up falls between the two, and a worker that cannot record cannot claim.
 
--- Puts running jobs back. Each kind is 'failed', 'deferred', 'waiting', 'returned' or 'lost', and only a failure spends
--- its attempt. A job goes to its line if it is given one, and else back to its lane, after its delay if it has one.
+-- Puts running jobs back. Each kind is 'failed', 'deferred', 'waiting', 'suspended', 'returned' or 'lost', and only
+-- a failure spends its attempt. A job goes to its line if it is given one. Otherwise a suspended one waits for its
+-- steps, and any other goes back to its lane, after its delay if it has one.
 CREATE FUNCTION queuety.requeue(
     ids bigint[], claim_numbers int[], kinds text[], delays float8[], reasons text[], new_errors text[],
     lines bigint[], stacks bigint[], new_costs text[], OUT moved bigint[]
@@ -10,17 +11,20 @@ CREATE FUNCTION queuety.requeue(
 DECLARE
     heads text[];
     unwanted bigint[];
+    suspended bigint[];
 BEGIN
     WITH back AS (
         UPDATE queuety.live j
-        SET losses = CASE WHEN kind = 'lost' THEN j.losses + 1 WHEN kind IN ('failed', 'deferred') THEN 0 ELSE j.losses END,
-            place = CASE WHEN o.line IS NOT NULL THEN 'line' WHEN kind IN ('failed', 'deferred') THEN 'lane'
+        SET losses = CASE WHEN kind = 'lost' THEN j.losses + 1 WHEN kind IN ('failed', 'deferred', 'suspended') THEN 0
+                          ELSE j.losses END,
+            place = CASE WHEN o.line IS NOT NULL THEN 'line' WHEN kind = 'suspended' THEN 'steps'
+                         WHEN kind IN ('failed', 'deferred') THEN 'lane'
                          ELSE queuety.pending_place(j.losses + (kind = 'lost')::int) END,
-            status = CASE WHEN o.line IS NULL THEN 'pending' ELSE 'waiting' END, worker = NULL,
+            status = CASE WHEN o.line IS NULL AND kind <> 'suspended' THEN 'pending' ELSE 'waiting' END, worker = NULL,
             line = o.line, stack = o.stack, costs = o.costs::int[], run_at = coalesce(queuety.after(o.delay), j.run_at),
             reason = CASE WHEN j.cancelling IS NULL THEN o.reason ELSE j.reason END,
             attempts = j.attempts - (kind <> 'failed')::int, errors = queuety.add_error(j.errors, o.error),
-            deferrals = j.deferrals + (kind = 'deferred')::int, deferred = kind = 'deferred' OR (j.deferred AND kind <> 'failed'),
+            deferrals = j.deferrals + (kind = 'deferred')::int, deferred = kind = 'deferred' OR (j.deferred AND kind NOT IN ('failed', 'suspended')),
             retry_until = coalesce(j.retry_until, j.run_at + j.retry_for * interval '1 second')
         FROM (SELECT unnest(ids), unnest(claim_numbers), unnest(kinds), unnest(delays), unnest(reasons), unnest(new_errors),
                      unnest(lines), unnest(stacks), unnest(new_costs)) o(id, claim, kind, delay, reason, error, line, stack, costs)
@@ -30,10 +34,11 @@ BEGIN
         INSERT INTO queuety.job_counts (queue, status, n) SELECT queue, kind, count(*) FROM back WHERE kind = 'failed' GROUP BY 1, 2
     )
     SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE cancelling IS NOT NULL),
+           array_agg(id) FILTER (WHERE cancelling IS NULL AND place = 'steps'),
            ARRAY(SELECT queuety.head(queue, priority, tenant, min(run_at), min(id))
                  FROM back WHERE place = 'lane' GROUP BY queue, priority, tenant)
-    INTO moved, unwanted, heads FROM back;
-    PERFORM queuety.notify_all('due', heads);
+    INTO moved, unwanted, suspended, heads FROM back;
+    PERFORM queuety.notify_all('due', heads), queuety.suspend(suspended);
     IF unwanted IS NOT NULL THEN
         PERFORM queuety.finish_all(array_agg(id), 'cancelled', coalesce(reason, 'cancelled'))
         FROM queuety.live WHERE id = ANY (unwanted) GROUP BY reason;
@@ -100,13 +105,13 @@ END $$;
 -- The arguments and the answer are described in worker/wire.py, which passes them by name. It is a procedure so that
 -- it can commit before it answers: a worker that is frozen, or slow to read, then holds no lock.
 CREATE PROCEDURE queuety.work(
-    worker int, generation int, classes text[], served text[], progress text,
+    worker int, generation int, classes text[], served text[], progress text, checkpoints queuety.checkpoints,
     finished_ids bigint[], finished_claims int[], statuses text[], results text[], finished_reasons text[], finished_errors text[],
     requeued_ids bigint[], requeued_claims int[], kinds text[], delays float8[], requeued_reasons text[], requeued_errors text[],
     lines bigint[], stacks bigint[], line_costs text[],
     reports text, asks text, requests int[], choices int[], costs int[], errands text,
     lanes text, wanted int, wanted_from_lines int, may_run_suspect boolean, look_for_suspect boolean, lead float8,
-    INOUT known boolean DEFAULT NULL, INOUT refused bigint[] DEFAULT NULL,
+    INOUT known boolean DEFAULT NULL, INOUT refused bigint[] DEFAULT NULL, INOUT checkpoint_answer text DEFAULT NULL,
     INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT gates text DEFAULT NULL,
     INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL, INOUT offer text DEFAULT NULL,
     INOUT heads text DEFAULT NULL, INOUT heads_at bigint DEFAULT NULL, INOUT runs queuety.runs DEFAULT NULL
@@ -127,6 +132,9 @@ BEGIN
 
     -- A row that someone keeps locked must not hold up the other outcomes. The worker will find which it is.
     setting := set_config('lock_timeout', '250ms', true) || queuety.set_progress(progress);
+    IF checkpoints.jobs IS NOT NULL THEN
+        checkpoint_answer := queuety.store_steps(checkpoints);
+    END IF;
     IF finished_ids IS NOT NULL THEN
         recorded := queuety.finish(finished_ids, finished_claims, statuses, results, finished_reasons, finished_errors);
     END IF;

@@ -125,7 +125,8 @@ BEGIN
                     WHEN (SELECT true FROM queuety.lingering_locks WHERE gate = id LIMIT 1) THEN 'lingering'
                     ELSE 'taken' END
         FROM unnest(gates) id);
-    IF EXISTS (SELECT FROM queuety.callers) THEN
+    -- A job that has kept a lock through a suspension holds its gate as a caller does.
+    IF EXISTS (SELECT FROM queuety.callers) OR EXISTS (SELECT FROM queuety.kept_locks) THEN
         answers := ARRAY(
             SELECT CASE WHEN answer <> 'granted' OR NOT by_caller THEN answer
                         WHEN pg_advisory_unlock(id # salt) AND queuety.holders_are_running(g, 0) THEN 'taken'

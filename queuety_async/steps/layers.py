@@ -1,0 +1,199 @@
+"""Runs a step inside middleware of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from time import monotonic
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from ..core.checks import Duration
+from ..core.context import JobContext, running_job
+from ..core.errors import DatabaseError, Return, deciding
+from ..core.gates import Gate, Slot, Wait
+from ..core.job import Job, Middleware
+from ..limits.callers import Callers
+from ..limits.guard import Guard
+from ..limits.limiter import Need
+from ..limits.lines import Line, needs_of
+from ..limits.owner import Owner
+from ..middleware.pipeline import Pipeline
+from ..worker.run import Run, Suspend
+from ..worker.threads import outlast
+
+_NO_RESULT = object()
+_turns: WeakKeyDictionary[Run, asyncio.Lock] = WeakKeyDictionary()
+
+
+class Parked(Exception):
+    """A step has to wait at a gate, in its job's line. `needs` is what the job must be granted for it."""
+
+    def __init__(self, cause: Wait | Suspend, needs: list[Need]) -> None:
+        self.cause = cause
+        self.needs = needs
+
+
+class StepOwner(Owner):
+    """What `current_job()` returns within a step's layers. Its slots and its start are its own, not the run's."""
+
+    task: object = None
+
+    def __init__(self, run: Run, call: Callable[[], Awaitable[Any]]) -> None:
+        self._run = run
+        self._call = call
+        self._result: Any = _NO_RESULT
+        self._error: BaseException | None = None
+        self._callers: Callers | None = None  # Once it has waited in place, these grant its room, and not the worker.
+        self.limiter, self.priority, self.prepaid = run.limiter, run.priority, run.prepaid
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._run, name)
+
+    @property
+    def threads(self) -> set[object] | None:
+        return self._run.threads
+
+    @threads.setter
+    def threads(self, threads: set[object] | None) -> None:
+        self._run.threads = threads
+
+    @property
+    def losses(self) -> int:
+        return self._run.losses
+
+    @property
+    def deferrals(self) -> int:
+        return self._run.deferrals
+
+    @property
+    def timeout_error(self) -> Exception | None:
+        return self._run.timeout_error
+
+    @property
+    def layer_locks(self) -> set[int]:
+        return super().layer_locks | self._run.layer_locks
+
+    def time_limit(
+        self, seconds: Duration, error: Callable[[], Exception], *, extend: bool = False
+    ) -> AbstractAsyncContextManager[None]:
+        return self._run.time_limit(seconds, error, extend=extend)
+
+    def for_this_thread(self) -> JobContext:
+        return Run.for_this_thread(cast(Run, self))
+
+    def try_lock(self, gate: Gate) -> Awaitable[Slot]:
+        return self._run.try_lock(gate)
+
+    def cost_is_over_override(self, message: str) -> Exception:
+        return self._run.cost_is_over_override(message)
+
+    def settle(self, key: str, cost: float) -> None:
+        is_the_jobs = all(s.gate.key != key for s in self.slots) and any(s.gate.key == key for s in self._run.slots)
+        Owner.settle(self._run if is_the_jobs else self, key, cost)
+
+    def release_all(self) -> None:
+        # What is left of the run's prepaid room may be for another step.
+        if self.prepaid is self._run.prepaid:
+            self.prepaid = None
+        super().release_all()
+
+    def held_at(self, gate: Gate) -> int:
+        return sum(slot.cost for slot in self.slots if slot and slot.gate.id == gate.id)
+
+    def stop(self) -> None:
+        self._run.interrupt(Return("its worker lost touch with the database, and with it a step's lock"))
+
+    async def wait_in_place(self, gate: Gate, needs: list[Need], seconds: float | None) -> bool:
+        """Wait in a line of its own, as a caller of `acquire` does. Returns whether it was granted its room."""
+        if seconds is not None and seconds <= 0:
+            return False
+        run, callers = self._run, callers_of(self._run)
+        parking = Line.of(secrets.randbits(63), 0, gate, needs).parking(run.priority, run.tenant)
+        try:
+            async with asyncio.timeout(seconds):
+                self.prepaid = await callers.wait_in_line(parking, run.id)
+        except (TimeoutError, DatabaseError):
+            return False
+        self.limiter, self._callers = callers.limiter, callers
+        return True
+
+    async def pass_layers(self, layers: Sequence[Middleware], job: Job) -> Any:
+        token = running_job.set(cast(JobContext, self))
+        try:
+            await Pipeline(layers, self._call_function, self).run(job)
+        finally:
+            running_job.reset(token)
+            self._end()
+        if self._result is _NO_RESULT:
+            raise self._error or RuntimeError("a step's middleware returned before its function had")
+        return self._result
+
+    def _end(self) -> None:
+        self.is_over = True
+        self.release_all()
+        if self._callers is not None:
+            self._callers.lock_holders.discard(self)
+        elif self.redeemed:
+            self._run.redeemed += self.redeemed
+
+    async def _call_function(self, _job: Job) -> Any:
+        await self._confirm_grants()
+        self.start()
+        try:
+            self._result = await self._call()
+        except BaseException as error:
+            self._error = error
+            if self.threads is not None and self.holds_lock:
+                await outlast(self.threads)
+            raise
+        return self._result
+
+    async def _confirm_grants(self) -> None:
+        """Whoever granted its slots must still be trusted, and must be able to stop the run if it no longer is."""
+        await self.wait_until_allowed()
+        locks = [slot for slot in self.slots if slot and slot.gate.is_lock]
+        if self._callers is None:
+            if locks:
+                self._run.slots = (*(slot for slot in self._run.slots if slot or not slot.gate.is_lock), *locks)
+            if self.slots:
+                await self._run.confirm_grants()
+        elif not self._callers.is_trusted:
+            raise Return("its worker may have been given up for dead, and its limits and locks with it")
+        elif locks:
+            self._callers.lock_holders.add(self)
+
+
+async def run_within(
+    run: Run, layers: Sequence[Middleware], call: Callable[[], Awaitable[Any]], patience: Callable[[], float]
+) -> Any:
+    """Return what `call` does. At a limit it waits in place for `patience()` seconds, and then raises `Parked`."""
+    job = cast(Job, run.job)
+    if held := run.layer_locks:
+        # A step would wait for ever at a lock that its job's middleware holds. So such steps take turns with that.
+        own = [layer for layer in layers if not (isinstance(layer, Guard) and layer.gate(job).id in held)]
+        if len(own) < len(layers):
+            async with _turns.setdefault(run, asyncio.Lock()):
+                return await run_within(run, own, call, patience)
+    owner, began = StepOwner(run, call), monotonic()
+    while True:
+        try:
+            return await owner.pass_layers(layers, job)
+        except Exception as error:
+            wait = deciding(error)
+            if not isinstance(wait, Wait) or wait.spend_attempt:
+                raise
+        needs = needs_of(owner, wait.gate)
+        if owner.started:
+            raise Parked(wait, needs)
+        # Under a rate limit that its job has too, each run would use up the room before it got to this step.
+        is_shared = any(gate.window and gate.limit and gate.id == its.id for gate, _ in needs for its, _ in run.needs)
+        owner = StepOwner(run, call)
+        if not await owner.wait_in_place(wait.gate, needs, None if is_shared else began + patience() - monotonic()):
+            raise Parked(Suspend(str(wait.gate), wait.gate), needs)
+
+
+def callers_of(run: Run) -> Callers:
+    return cast(Callers, cast(Any, run.app).callers)
