@@ -36,6 +36,7 @@ CREATE TYPE queuety.adaptation AS (base float8, cut_at float8, accepted float8, 
 
 -- An adaptive limit cuts its rate to just under what the API was seen to accept. It climbs back slowly past the rate
 -- that was refused, and then ever faster, as TCP's CUBIC does. Its unit of time is its window, from 1 to 10 seconds.
+-- A refusal may cost a unit's pause, so the next comes after about 25 units. The rate has doubled after 46.
 CREATE FUNCTION queuety.adapt(INOUT g queuety.gates, r queuety.report, clock float8) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m queuety.adaptation := jsonb_populate_record((g.rate, clock - g.span, 0, 0, clock)::queuety.adaptation, g.memory);
@@ -48,7 +49,7 @@ BEGIN
         IF g.memory ->> 'climb' IS NULL OR (clock - m.cut_at >= unit AND m.accepted > 0) THEN
             seen := greatest(m.accepted * g.span / (clock - m.cut_at), (
                 SELECT sum(amount) FROM queuety.charges WHERE gate = g.id AND expires_at > clock) - r.failures);
-            g.rate := greatest(0.93 * least(g.rate, seen), g.rate / 16, least(1, g.span));
+            g.rate := greatest(least(0.95 * g.rate, 0.93 * seen), g.rate / 16, least(1, g.span));
             m := (g.rate, clock, 0, 0, clock);
         END IF;
     ELSIF g.memory ->> 'climb' IS NULL THEN
@@ -56,7 +57,7 @@ BEGIN
     ELSE
         m.climb := m.climb + least((clock - m.climbed_at) / unit, 5);
         m.climbed_at := clock;
-        g.rate := least(m.base * (1 + 0.003 * m.climb + (m.climb / 30) ^ 3), coalesce(g.override, g.capacity));
+        g.rate := least(m.base * (1 + 0.0015 * m.climb + (m.climb / 46) ^ 6), coalesce(g.override, g.capacity));
     END IF;
     g.memory := CASE WHEN g.rate < coalesce(g.override, g.capacity) THEN to_jsonb(m) END;
 END $$;
