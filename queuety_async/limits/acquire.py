@@ -153,6 +153,7 @@ class Permit(Owner):
 
     def _end(self) -> None:
         self.is_over = True
+        self._passage = None  # It refers back to this permit, which only the cycle collector could then free.
         self.release_all()
         for slot in self._borrowed:
             slot.release_on_behalf_of(self.task)
