@@ -30,34 +30,46 @@ BEGIN
     END IF;
 END $$;
 
--- The rate was last cut to `base` at `cut_at`, and `accepted` has been let through since. `climb` is for how long
--- calls have succeeded since then, up to `climbed_at`.
-CREATE TYPE queuety.adaptation AS (base float8, cut_at float8, accepted float8, climb float8, climbed_at float8);
+-- The rate was last cut to `base` at `cut_at`, and `accepted` has been let through since. `climb` is for how many
+-- units of time calls have succeeded since then, up to `climbed_at`. Each adds a share of `slope` to the rate.
+CREATE TYPE queuety.adaptation AS (
+    base float8, cut_at float8, accepted float8, climb float8, climbed_at float8, slope float8
+);
 
--- An adaptive limit cuts its rate to just under what the API was seen to accept. It climbs back slowly past the rate
--- that was refused, and then ever faster, as TCP's CUBIC does. Its unit of time is its window, from 1 to 10 seconds.
--- A refusal may cost a unit's pause, so the next comes after about 25 units. The rate has doubled after 46.
+-- Cuts an adaptive limit's rate to just under what the API was seen to accept. A rate that has held for a while is only
+-- trimmed, since a stall and the burst after it would be misread. After a deep cut, which is a rough guess, the rate
+-- climbs briskly. After a trim it stays nearly level, since each refusal may cost a pause.
+CREATE FUNCTION queuety.cut_rate(g queuety.gates, m queuety.adaptation, failures int, clock float8)
+RETURNS queuety.adaptation LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    seen float8 := greatest(m.accepted * g.span / (clock - m.cut_at), (
+        SELECT sum(amount) FROM queuety.charges WHERE gate = g.id AND expires_at > clock) - failures);
+    lowest float8 := g.rate * CASE WHEN m.climb >= 3 THEN 0.92 ELSE 0.0625 END;
+    rate float8 := greatest(least(0.96 * g.rate, 0.95 * seen), lowest, least(1, g.span, g.rate));
+BEGIN
+    RETURN (rate, clock, 0, 0, clock, CASE WHEN rate < 0.8 * g.rate THEN 0.04 ELSE 0.0015 END)::queuety.adaptation;
+END $$;
+
+-- An adaptive limit cuts its rate at most once in a unit of time, which is its window, from 1 to 10 seconds. Then it
+-- climbs ever faster, as TCP's CUBIC does: past the rate that was refused in about 25 units, and to double in 44.
 CREATE FUNCTION queuety.adapt(INOUT g queuety.gates, r queuety.report, clock float8) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    m queuety.adaptation := jsonb_populate_record((g.rate, clock - g.span, 0, 0, clock)::queuety.adaptation, g.memory);
+    m queuety.adaptation := jsonb_populate_record((g.rate, clock - g.span, 0, 0, clock, 0)::queuety.adaptation, g.memory);
     unit float8 := least(greatest(g.span, 1), 10);
-    seen float8;
 BEGIN
     m.accepted := m.accepted + coalesce(r.successes, 0);
     IF r.failures > 0 THEN
         g := queuety.back_off(g, unit / 20, 30 * unit, clock);
         IF g.memory ->> 'climb' IS NULL OR (clock - m.cut_at >= unit AND m.accepted > 0) THEN
-            seen := greatest(m.accepted * g.span / (clock - m.cut_at), (
-                SELECT sum(amount) FROM queuety.charges WHERE gate = g.id AND expires_at > clock) - r.failures);
-            g.rate := greatest(least(0.95 * g.rate, 0.93 * seen), g.rate / 16, least(1, g.span));
-            m := (g.rate, clock, 0, 0, clock);
+            m := queuety.cut_rate(g, m, r.failures, clock);
+            g.rate := m.base;
         END IF;
     ELSIF g.memory ->> 'climb' IS NULL THEN
         g.rate := coalesce(g.override, g.capacity);  -- It follows a ceiling that has been raised.
     ELSE
         m.climb := m.climb + least((clock - m.climbed_at) / unit, 5);
         m.climbed_at := clock;
-        g.rate := least(m.base * (1 + 0.0015 * m.climb + (m.climb / 46) ^ 6), coalesce(g.override, g.capacity));
+        g.rate := least(m.base * (1 + m.slope * m.climb + (m.climb / 44) ^ 6), coalesce(g.override, g.capacity));
     END IF;
     g.memory := CASE WHEN g.rate < coalesce(g.override, g.capacity) THEN to_jsonb(m) END;
 END $$;
