@@ -45,14 +45,15 @@ def acquire(*guards: Guard, timeout: Duration | None = None, priority: int = 0) 
     return permit
 
 
-def check_guards(guards: Sequence[Guard]) -> list[Gate]:
-    """Return the guards' gates. Raises `TypeError`, or `ConfigurationError` for a guard that has no key."""
+def check_guards(guards: Sequence[Guard]) -> None:
+    """Raises `TypeError`, or `ConfigurationError` for a guard that has no key."""
     if not guards:
         raise TypeError("acquire needs at least one guard, such as RateLimited(10, 1, key='api')")
     for guard in guards:
         if not isinstance(guard, Guard):
             raise TypeError(f"acquire takes limits, locks, throttles and breakers, each as one argument, not {guard!r}")
-    return [guard.gate(None) for guard in guards]
+        if guard.key is None:
+            guard.gate(None)
 
 
 class Permit(Owner):
@@ -102,13 +103,17 @@ class Permit(Owner):
             if self._job is not None:
                 await self._borrow_from(cast(Owner, self._job), deadline)
             await self._pass_guards(deadline)
-            if self.holds_lock:
-                self._doubt = await asyncio.timeout(None).__aenter__()
-                self._callers.lock_holders.add(self)
         except BaseException:
             self._end()
             raise
-        nesting.note_block(self.task, self)
+        for slot in self.slots:
+            # Rate limits alone, which are the common case, hold nothing once the block has begun.
+            if slot.gate.window is None or slot.gate.limit is None:
+                nesting.note_block(self.task, self)
+                if self.holds_lock:
+                    self._doubt = await asyncio.timeout(None).__aenter__()
+                    self._callers.lock_holders.add(self)
+                break
         self.start()
         return self
 
@@ -181,10 +186,8 @@ class Permit(Owner):
             if self._callers.is_closed:
                 raise ConfigurationError(CLOSED)
             passage = Passage(self._guards, self, None)
-            patience = None if deadline is None else max(deadline, asyncio.get_running_loop().time() + LEAST_PATIENCE)
             try:
-                async with self._until(patience, "the database"):
-                    await passage.__aenter__()
+                await (passage.__aenter__() if deadline is None else self._enter_by(deadline, passage))
             except Wait as wait:
                 if not self._drop_guards(nesting.trials_under_way(cast("Owner | None", self._job))):
                     await self._wait_for(wait.gate, deadline)
@@ -196,6 +199,10 @@ class Permit(Owner):
                     return
                 await passage.__aexit__(Defer, Defer(), None)
             self.start_callbacks = self.needs = ()
+
+    async def _enter_by(self, deadline: float, passage: Passage) -> None:
+        async with self._until(max(deadline, asyncio.get_running_loop().time() + LEAST_PATIENCE), "the database"):
+            await passage.__aenter__()
 
     async def _wait_for(self, gate: Gate, deadline: float | None) -> None:
         line = Line.of(secrets.randbits(63), 0, gate, needs_of(self, gate))

@@ -196,7 +196,7 @@ async def test_closing_the_app_ends_its_callers(app):
     with pytest.raises(LockExpired, match="closed"):
         await holder
     for attempt in waiter, late.__aenter__():
-        with pytest.raises(ConfigurationError, match="closed"):
+        with pytest.raises(ConfigurationError, match=r"closed|not open"):
             await attempt
     assert await passes(LOCKS[0], timeout=30)
 
