@@ -84,6 +84,8 @@ async def _read_state(connection: asyncpg.Connection, sql: Sql, repair: bool) ->
         return SchemaState()
     if not (has_functions and repair):
         ((version, oldest),) = await connection.fetch(sql["schema_version"])
+        # That read may have waited for a migration, which the first did not see.
+        ((_, has_functions),) = await connection.fetch(sql["is_installed"], sql.schema, this_release().digest)
         return SchemaState(version, oldest, has_functions)
     ((version, oldest, reused_ids),) = await connection.fetch(sql["check_schema"])
     if reused_ids:

@@ -25,7 +25,7 @@ def migration_script(schema: str, after: int, running_workers: str) -> str:
         oldest=oldest_version(),
         digest=release.digest,
         package_version=_package_version(),
-        running_workers=indent(running_workers, " " * 24).lstrip(),
+        running_workers=indent(running_workers, " " * 28).lstrip(),
         migrations="\n".join(_step(migration, schema) for migration in known if migration.version > after),
         definitions=_execute(release.expand(release.definitions, schema)),
         triggers=_execute(release.expand(release.triggers, schema)),

@@ -1,9 +1,11 @@
 from contextlib import ExitStack
+from urllib.parse import quote
 
 import asyncpg
 import pytest
 
 from tests.releases import make_release, running, unpack_released
+from tests.rig import HOSTILE, PATIENT
 from tests.support import ROOT
 
 
@@ -14,6 +16,8 @@ def released_code(tmp_path_factory):
 
 @pytest.fixture
 def released(released_code, dsn, schema, journal, tmp_path):
+    if HOSTILE:  # The released code depended on the server's defaults.
+        dsn += f"&options={quote(f'{PATIENT} -c extra_float_digits=1')}"
     with running(released_code, dsn, schema, tmp_path) as release:
         yield release
 

@@ -27,7 +27,9 @@ def migrate(connection):
         context.run_migrations()
 
 async def migrate_async():
-    engine = create_async_engine("postgresql+asyncpg://", async_creator=lambda: asyncpg.connect(os.environ["DSN"]))
+    settings = {"options": os.environ.get("PGOPTIONS", "")}
+    connect = lambda: asyncpg.connect(os.environ["DSN"], server_settings=settings)
+    engine = create_async_engine("postgresql+asyncpg://", async_creator=connect)
     async with engine.connect() as connection:
         await connection.run_sync(migrate)
     await engine.dispose()

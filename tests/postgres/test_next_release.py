@@ -1,6 +1,7 @@
 """Deploying made-up next releases, and rolling them back, while workers are busy."""
 
 import asyncio
+import os
 import signal
 from contextlib import asynccontextmanager
 from itertools import count
@@ -147,7 +148,16 @@ async def test_an_embedded_worker_stops_and_may_start_again_if_the_upgrade_is_ca
 
 async def test_a_worker_that_was_frozen_through_the_upgrade_stops_when_it_thaws(app, current, made_up, db, schema):
     (frozen,) = await current.workers(1)
-    frozen.send_signal(signal.SIGSTOP)
+    table_locks = "SELECT FROM pg_locks JOIN pg_class c ON c.oid = relation WHERE relnamespace = to_regnamespace($1)"
+
+    async def is_frozen_between_statements():
+        frozen.send_signal(signal.SIGSTOP)
+        os.waitpid(frozen.pid, os.WUNTRACED)
+        if has_locks := await db.fetch(table_locks, schema):
+            frozen.send_signal(signal.SIGCONT)
+        return not has_locks
+
+    await eventually(is_frozen_between_statements)
     upgrade = made_up("99.0", migration=INCOMPATIBLE).command("migrate")
     await logs(upgrade, f"(pid {frozen.pid} on ")
     await db.execute(f"UPDATE {schema}.workers SET seen_at = now() - interval '1 minute'")

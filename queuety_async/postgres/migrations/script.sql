@@ -69,23 +69,28 @@ BEGIN
                 PERFORM set_config('lock_timeout', '200ms', true);
 
                 IF is_breaking_upgrade THEN
-                    -- No worker can join from here on. One that is trying finds its functions gone afterwards.
-                    LOCK queuety.workers;
-                    obstacles := (
-                        {running_workers});
-                    IF obstacles IS NOT NULL THEN
-                        RAISE object_in_use USING MESSAGE = 'version {version} of the schema "{schema}" cannot be '
-                            || 'installed while older workers run. Stop these first: ' || obstacles;
-                    END IF;
-                    -- A silent worker's session may still hold the locks of its jobs.
-                    BEGIN
-                        PERFORM pg_terminate_backend(pid) FROM pg_locks
-                        WHERE locktype = 'advisory' AND classid = 'queuety.workers'::regclass AND objsubid = 2
-                          AND mode = 'ExclusiveLock'
-                          AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
-                    EXCEPTION WHEN insufficient_privilege THEN
-                        RAISE WARNING 'may not end the session of a silent worker, which runs as another role';
-                    END;
+                    -- Look for workers, shut the door, and look again. One that is trying to join by then finds
+                    -- its functions gone afterwards.
+                    FOR look IN 1..2 LOOP
+                        obstacles := (
+                            {running_workers});
+                        IF obstacles IS NOT NULL THEN
+                            RAISE object_in_use USING MESSAGE = 'version {version} of the schema "{schema}" cannot be '
+                                || 'installed while older workers run. Stop these first: ' || obstacles;
+                        END IF;
+                        EXIT WHEN look = 2;
+                        -- A silent worker may still hold the locks of its jobs, or have left a statement open.
+                        BEGIN
+                            PERFORM pg_terminate_backend(pid) FROM pg_locks
+                            WHERE locktype = 'advisory' AND objsubid = 2 AND objid IN (SELECT id FROM queuety.workers)
+                              AND (classid = 'queuety.live'::regclass
+                                   OR classid = 'queuety.workers'::regclass AND mode = 'ExclusiveLock')
+                              AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+                        EXCEPTION WHEN insufficient_privilege THEN
+                            RAISE WARNING 'may not end the session of a silent worker, which runs as another role';
+                        END;
+                        LOCK queuety.workers;
+                    END LOOP;
                     LOCK queuety.live, queuety.history;
                 END IF;
 
