@@ -5,7 +5,7 @@ import signal
 import time
 from dataclasses import dataclass
 
-from queuety_async import Defer, Job, Queuety, Skip, current_job
+from queuety_async import DatabaseError, Defer, Job, LimitTimeout, LockExpired, Queuety, Skip, acquire, current_job
 from queuety_async.middleware import (
     BuryOn,
     ConcurrencyLimited,
@@ -78,6 +78,7 @@ class Work(Job, max_attempts=10, backoff=0.05):
     seconds: float = 0
     first: str = ""  # what it does the first time: "fail", "hang" or "defer"
     ending: str = "completed"
+    is_caller: bool = False  # whether its handler passes its guards with acquire(), and not as middleware
 
     @property
     def may_be_skipped(self):
@@ -85,9 +86,20 @@ class Work(Job, max_attempts=10, backoff=0.05):
         return any(not guard.wait and guard.key != f"own {self.n}" for guard in self.guards)
 
     def middleware(self):
-        return [guard.layer() for guard in self.guards]
+        return [] if self.is_caller else [guard.layer() for guard in self.guards]
 
     async def handle(self):
+        if not self.is_caller:
+            return await self._work()
+        # On its first claim it is impatient, so that callers are also cancelled in the middle of a hand-over.
+        timeout = 0.02 if current_job().claim == 1 else None
+        try:
+            async with acquire(*(guard.layer() for guard in self.guards), timeout=timeout):
+                return await self._work()
+        except (DatabaseError, LimitTimeout, LockExpired):
+            raise Defer(0.1) from None
+
+    async def _work(self):
         run = current_job()
         note("start", run, time.time())
         try:

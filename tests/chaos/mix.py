@@ -15,6 +15,7 @@ from .jobs import Doomed, Guard, Slow, Work
 HEADROOM = 1.4  # Of a rate limit over its arrivals: bursts fill it, and yet its line clears after an outage.
 PER_KEY = 6  # Arrivals a second at one lock.
 ORDER_KEYS = 100
+CALLER_EVERY = 6  # One in this many jobs that wait at gates does so in its handler, as a caller of acquire().
 TENANTS = [None, None, "large", "large", "large", *(f"small {n}" for n in range(5))]
 
 
@@ -120,7 +121,9 @@ class Mix:
 
     def _work(self, n, *guards, seconds=0.01):
         first = self._random.choice([""] * 48 + ["fail", "defer"])
-        return Work(n, guards, round(self._random.uniform(0, seconds), 3), first)
+        can_call = bool(guards) and all(guard.wait and guard.kind not in ("timeout", "bury") for guard in guards)
+        is_caller = can_call and n % CALLER_EVERY == 0
+        return Work(n, guards, round(self._random.uniform(0, seconds), 3), first, is_caller=is_caller)
 
     def _key(self, name, share, per_key=PER_KEY):
         return f"{name} {self._random.randrange(math.ceil(share * self._rate / per_key))}"

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 from queuety_async import Queuety
 from queuety_async.flows import recent_flows
+from queuety_async.limits.lease import LEASE
 from tests.rig import Server
 
 from . import judge, judge_flows, judge_order, sabotage
@@ -20,6 +21,9 @@ ROWS = """
     SELECT (payload ->> 'n')::int AS n, status, reason, claims, attempts, result::text::int,
            jsonb_array_length(errors) AS errors
     FROM queuety.jobs"""
+LEAKS = """
+    SELECT format('%s %s is still held by %s', kind, key, holders) FROM queuety.gates WHERE held <> 0
+    UNION ALL SELECT format('caller %s still has a line', caller) FROM queuety.lines WHERE caller IS NOT NULL"""
 
 
 async def trial(seed, total, without, patience, folder):
@@ -37,6 +41,7 @@ async def trial(seed, total, without, patience, folder):
                 calm_since = time.monotonic()
                 await _drain(app, patience)
                 draining = time.monotonic() - calm_since
+                leaks = await _leaks(app)
                 stopped = [seat.process.pid for seat in seats if seat.process.poll() is not None]
             rows = defaultdict(list)
             for row in await insist(app, ROWS):
@@ -48,6 +53,7 @@ async def trial(seed, total, without, patience, folder):
     evidence = judge.Evidence(mix.sent, dict(rows), dict(read_runs(folder)), storm.faults, flows)
     checks = judge.CHECKS + judge_flows.CHECKS + judge_order.CHECKS
     breaches = {check.__name__: list(check(evidence)) for check in checks}
+    breaches["nothing_leaked"] = leaks
     breaches["workers_unharmed"] = [
         *storm.complaints,
         *(f"worker {pid} had stopped by itself" for pid in stopped),
@@ -65,6 +71,14 @@ async def _drain(app, patience):
         elif time.monotonic() > deadline:
             return
         await asyncio.sleep(0.2)
+
+
+async def _leaks(app):
+    """What is still held or awaited once every job has finished, and the leases of dead callers have run out."""
+    deadline = time.monotonic() + 4 * LEASE
+    while (rows := await insist(app, LEAKS)) and time.monotonic() < deadline:
+        await asyncio.sleep(0.2)
+    return [line for (line,) in rows]
 
 
 def _summary(evidence, draining):
