@@ -63,6 +63,7 @@ class Permit(Owner):
 
     # Most permits never set these, so they cost nothing until then.
     task: object = None
+    _may_defer = True
     _passage: Passage | None = None
     _doubt: asyncio.Timeout | None = None
     _borrowed: tuple[anyio.CapacityLimiter, ...] = ()
@@ -84,7 +85,7 @@ class Permit(Owner):
 
     @property
     def can_retry(self) -> bool:
-        return self._job is not None
+        return self._job is not None and self._may_defer
 
     @property
     def deferrals(self) -> int:
@@ -127,6 +128,7 @@ class Permit(Owner):
 
         In a job, and if it `may_defer`, it raises the deferral instead. Others are left with their error.
         """
+        self._may_defer = may_defer
         kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
         try:
             try:
@@ -136,7 +138,7 @@ class Permit(Owner):
                 if self._passage is not None:
                     await self._passage.__aexit__(kind, error, traceback)
         except Defer as deferral:
-            if error is None or (may_defer and self._job is not None):
+            if error is None or self.can_retry:
                 raise
             return deferral
         finally:
