@@ -12,7 +12,11 @@ SAFEGUARDS = {
 async def remove(app, safeguard):
     functions, condition, replacement = SAFEGUARDS[safeguard]
     for function in functions:
-        ((text,),) = await sql(app, f"SELECT pg_get_functiondef('queuety.{function}'::regproc)")
-        if condition not in text:
-            raise LookupError(f"{function}() no longer says `{condition}`: update {__name__} to remove {safeguard}")
-        await sql(app, text.replace(condition, replacement))
+        await rewrite(app, function, condition, replacement)
+
+
+async def rewrite(app, function, old, new):
+    ((text,),) = await sql(app, f"SELECT pg_get_functiondef('queuety.{function}'::regproc)")
+    if old not in text:
+        raise LookupError(f"{function}() no longer says `{old}`: update the test that sabotages it")
+    await sql(app, text.replace(old, new))
