@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import pytest
 
-from queuety_async import Gate, Guard, Skip, Wait, current_job
+from queuety_async import Gate, Guard, Skip, Wait, acquire, current_job
 from queuety_async.middleware import ConcurrencyLimited, RateLimited
 from queuety_async.testing import drain
 from tests.support import counts, eventually, has_counts, reaches, sql
@@ -194,3 +194,19 @@ async def test_settling_a_slot_that_was_never_counted_refunds_nobody_elses_cost(
     await Limited().dispatch()
     await drain(app)
     assert await eventually(lambda: sql(app, "SELECT used FROM queuety.gates")) == [(55,)]
+
+
+async def test_workers_hear_when_a_callers_charge_gives_a_window_its_end(app, state, monkeypatch):
+    class Quota(Guard):
+        def gate(self, job):
+            return Gate("Quota", "search", limit=1, window=0.2)
+
+        def ended(self, slot, holder, error):
+            slot.release(count=True)
+
+    monkeypatch.setattr("queuety_async.worker.poller.POLL_EVERY", 30)
+    state.layers = lambda job: [Quota()]
+    async with app.worker():
+        async with acquire(Quota()):
+            await reaches(ref := await Limited().dispatch(), "waiting")
+        await reaches(ref, "completed", timeout=10)

@@ -254,12 +254,20 @@ async def test_checking_many_lines_after_a_deploy_does_not_hold_other_limits_up(
     await app.dispatch_many([Limited(n) for n in range(1500)] * 2)
     async with app.worker():
         await has_counts(app, completed=1500, waiting=1500)
-    unchecked = "SELECT FROM queuety.jobs WHERE status = 'waiting' AND claims = 1"
+    await app.dispatch_many([Limited("api")] * 1000, queue="api")
+    checked = "FROM queuety.jobs WHERE queue = 'default' AND claims > 1"
     async with app.worker():
-        await eventually(lambda: sql(app, "SELECT FROM queuety.jobs WHERE claims > 1"))
-        await asyncio.gather(*(ref.result(30) for ref in await app.dispatch_many([Limited("api")] * 3)))
-        assert await sql(app, unchecked)
-        await eventually(lambda: sql(app, f"SELECT WHERE NOT EXISTS ({unchecked})"))
+        await eventually(lambda: sql(app, f"SELECT {checked} HAVING count(*) >= 1500"))
+    # The other limit started jobs in each third of the checks, by the order in which the database saw them.
+    thirds = await sql(
+        app,
+        f"""SELECT (SELECT count(*) FROM queuety.history WHERE queue = 'api' AND started_at BETWEEN first AND last)
+            FROM (SELECT min(started_at) AS first, max(started_at) AS last
+                  FROM (SELECT started_at, ntile(3) OVER (ORDER BY started_at) AS third {checked}) c
+                  GROUP BY third) t""",
+    )
+    assert len(thirds) == 3
+    assert all(starts for (starts,) in thirds), thirds
 
 
 async def test_after_the_clock_steps_forward_and_back_a_limit_goes_on(app, state):

@@ -34,6 +34,7 @@ CREATE PROCEDURE queuety.call_limits(
 DECLARE
     me queuety.process;
     last_generation int;
+    first_wake float8;
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         COMMIT;
@@ -46,8 +47,13 @@ BEGIN
         reports := queuety.with_unknown_holds(caller, reports);
     END IF;
     me := (caller, '{}', NULL, ARRAY(SELECT queue FROM queuety.paused), 1000, 0, 0, queuety.seconds(clock_timestamp()));
+    first_wake := (SELECT min(wake_at) FROM queuety.gates);
     SELECT a.clock, a.refusals, a.gates, a.grants INTO clock, refusals, gates, grants
     FROM queuety.run_limits(me, reports, asks, requests, choices, costs, errands) a;
+    -- Workers set their alarms by the first gate that is due, and otherwise only look once a second.
+    IF grants IS NOT NULL AND (SELECT min(wake_at) FROM queuety.gates) < least(first_wake, clock + 1) THEN
+        PERFORM queuety.notify('workers', 'gates');
+    END IF;
     wake_in := CASE WHEN errands IS NOT NULL OR grants IS NOT NULL THEN queuety.next_wake(caller) END;
     COMMIT;
 END $$;

@@ -80,8 +80,8 @@ BEGIN
         WITH withdrawn AS (
             DELETE FROM queuety.lines WHERE id = ANY (e.withdrawn) RETURNING gate
         ), collected AS (
-            UPDATE queuety.lines SET state = 'waiting' WHERE id = ANY (offered) AND me.slots > 0 AND (state = 'offered') IS TRUE
-            RETURNING gate
+            UPDATE queuety.lines SET state = 'waiting'
+            WHERE id = ANY (offered) AND me.slots > 0 AND (state = 'offered') IS TRUE RETURNING gate
         )
         SELECT to_serve || ARRAY(TABLE withdrawn UNION TABLE collected) INTO to_serve;
     END IF;
