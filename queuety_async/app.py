@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import timedelta
 from functools import partial
@@ -32,7 +32,7 @@ from .core.layers import entry_of
 from .core.options import DispatchOptions, StartOptions
 from .core.propagation import Propagated, Propagation
 from .flows import Flow, FlowRef
-from .limits.acquire import Acquisition, Permit, check_guards
+from .limits.acquire import Acquisition, Permit
 from .limits.callers import Callers
 from .limits.guard import Guard
 from .postgres.address import Password
@@ -154,6 +154,9 @@ class Queuety:
 
         Raises `ConfigurationError` while another event loop has it open, or is opening or closing it.
         """
+        if is_background(running_loop()):  # It is within a blocking call, for which the app stays open.
+            await self._lazy.ensure_open()
+            return self
         if self._owner.acquire():
             self._opening = asyncio.Lock()  # The last one may belong to a loop that has ended.
         try:
@@ -172,6 +175,8 @@ class Queuety:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        if is_background(running_loop()):
+            return
         # A test framework or a web server may enter in one task and leave in another.
         if outer := self._outer_apps.get(task := asyncio.current_task()):
             chosen_app.set(outer.pop())
@@ -315,7 +320,7 @@ class Queuety:
         loop = home if home is not None and home.is_running() else background_loop()
 
         async def with_app_open() -> Any:
-            if loop is not home and self._lazy.parts is None:
+            if loop is not home:
                 await self._lazy.ensure_open()
             chosen_app.set(self)
             called_app.set(self)
@@ -329,11 +334,7 @@ class Queuety:
 
     def acquire(self, *guards: Guard, timeout: Duration | None = None, priority: int = 0) -> Acquisition:
         """Guard a block through this app, where several are open. See `queuety_async.acquire`."""
-        check_guards(guards)
-        return BlockingContext(self._start_call, partial(self._permit, guards, timeout, priority))
-
-    def _permit(self, guards: Sequence[Guard], timeout: Duration | None, priority: int) -> Permit:
-        return Permit(self.callers, guards, timeout, priority)
+        return BlockingContext(self._start_call, lambda: Permit(self.callers, guards, timeout, priority))
 
     def schedule(self, job: Job, **options: Unpack[ScheduleOptions]) -> None:
         """Have this app's workers dispatch `job` once at each tick of `cron` (in `timezone`, or UTC) or `every`.

@@ -74,6 +74,8 @@ class LazyOpening(Generic[P]):
 
     async def ensure_open(self) -> None:
         """Callers that come together share one attempt, so that an outage costs them one timeout and not one each."""
+        if self.parts is not None:
+            return
         if self._opening is None:
             self._opening = asyncio.create_task(self._open_once(), context=contextvars.Context())
         await asyncio.shield(self._opening)

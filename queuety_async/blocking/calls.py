@@ -96,10 +96,11 @@ class Call:
 
     def _receive(self) -> _Answer | _Request:
         while True:
-            with suppress(Empty):
+            try:
                 return self._inbox.get(timeout=CHECK_LOOP_EVERY)
-            if self._loop.is_closed() and self._inbox.empty():
-                raise ConfigurationError(_LOOP_ENDED)
+            except Empty:
+                if self._loop.is_closed() and self._inbox.empty():
+                    raise ConfigurationError(_LOOP_ENDED) from None
 
     async def _run(self, work: Callable[[], Awaitable[Any]]) -> None:
         current_call.set(self)

@@ -49,7 +49,7 @@ class ThreadView:
 class BlockingContext(Generic[T]):
     """An async context manager, for a plain `with`. One task enters it, holds it for the block, and leaves it.
 
-    `start` begins a call on the loop, where `make` is called.
+    `start` begins a call on the loop, where `make` is called. In async code it only passes `async with` on.
     """
 
     def __init__(
@@ -59,9 +59,11 @@ class BlockingContext(Generic[T]):
     ) -> None:
         self._start = start
         self._make = make
+        self._call: Call | None = None
+        if running_loop() is not None:
+            self._inner = make()
 
     async def __aenter__(self) -> T:
-        self._inner = self._make()
         return await self._inner.__aenter__()
 
     async def __aexit__(
@@ -71,12 +73,15 @@ class BlockingContext(Generic[T]):
 
     def __enter__(self) -> T:
         refuse_on_loop("`with acquire(…)`", "async with acquire(…)")
+        if self._call is not None:
+            raise RuntimeError("this permit has been used: call acquire() for each block")
         self._call = self._start(self._hold)
         return cast(T, self._call.wait())
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        assert self._call is not None
         self._call.on_loop(lambda: self._block_ended.set_result(error))
         self._call.wait()
 

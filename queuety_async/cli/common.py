@@ -13,6 +13,7 @@ import click
 
 from ..admin import Admin
 from ..app import Queuety
+from ..core.context import default_apps
 from ..postgres.statements import Sql
 from .discovery import find_app
 
@@ -69,7 +70,10 @@ def load_app(module: str | None, dsn: str | None, schema: str | None) -> Queuety
     target = click.get_current_context().meta.get(_APP)
     if module and target:
         raise click.UsageError("name the module once: either as an argument or with --app")
-    return _redirected(find_app(module or target, required=True), dsn, schema)
+    app = find_app(module or target, required=True)
+    if dsn and app in default_apps:
+        raise click.UsageError("a Django project's jobs are in the database that its settings name: leave out --dsn")
+    return _redirected(app, dsn, schema)
 
 
 def _redirected(app: Queuety, dsn: str | None, schema: str | None) -> Queuety:

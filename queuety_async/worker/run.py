@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from ..blocking.calls import Call
 from ..blocking.views import ThreadView
 from ..client.client import Client
 from ..core.checks import Duration, printable, seconds_of
-from ..core.context import App, JobContext, open_apps, refuse_on_loop, running_loop
+from ..core.context import App, JobContext, refuse_on_loop, running_loop
 from ..core.errors import Defer, JobTimeout, Return, Skip, Superseded
 from ..core.gates import FREE, Gate, Slot
 from ..core.job import Job, Middleware, registry, result_type
@@ -212,10 +213,10 @@ class Run(Owner):
             raise asyncio.CancelledError
 
     def for_this_thread(self) -> JobContext:
-        loop = self._services.threads.loop
-        # In a forked child no app is open, and the loop would never answer.
-        is_direct = running_loop() is loop or self.app not in open_apps
-        return self if is_direct else cast(JobContext, ThreadView(self, loop))
+        pool = self._services.threads
+        # In a forked child, the loop would never answer.
+        is_direct = running_loop() is pool.loop or os.getpid() != pool.pid
+        return self if is_direct else cast(JobContext, ThreadView(self, pool.loop))
 
     def time_limit(self, seconds: Duration, error: Callable[[], Exception], *, extend: bool = False) -> TimeLimit:
         return TimeLimit(self, seconds_of("seconds", seconds), error, extend)

@@ -19,6 +19,9 @@ from .wire import Claimed
 AHEAD_FOR = 0.02
 GIVE_BACK_AFTER = 0.1
 MIN_BURST = 32
+SMALL_WORKERS_BURST = (
+    16  # A worker with fewer slots than MIN_BURST, as one with only threads has, could never end as many.
+)
 MAX_AHEAD = 1000
 MAX_AHEAD_BYTES = 4_000_000
 
@@ -121,15 +124,16 @@ class Slots:
             runner.launch(run)
 
     def _plan_ahead(self, claimed: list[Run], *, is_backlog: bool) -> None:
+        burst = MIN_BURST if self.runner.concurrency >= MIN_BURST else SMALL_WORKERS_BURST
         if not is_backlog:
             self._ahead = 0
-        elif self._ended >= MIN_BURST:
+        elif self._ended >= burst:
             starts = self.runner.concurrency * AHEAD_FOR * self._ended / max(self._seconds, 1e-9)
             fit = MAX_AHEAD_BYTES * len(claimed) / sum([len(run.payload) for run in claimed])
             self._ahead = int(min(starts, fit, 4 * self._ended, MAX_AHEAD))
         elif not self._ahead:
             self._ended, self._seconds = 0, 0.0
-        if self._ended >= MIN_BURST:
+        if self._ended >= burst:
             self._ended, self._seconds = 0, 0.0
 
     def _give_back_stale(self) -> None:

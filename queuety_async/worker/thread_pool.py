@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import inspect
 import math
+import os
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -67,6 +68,7 @@ class ThreadPool:
 
     def __init__(self, size: int, clean_ups: Sequence[Callable[[], object]]) -> None:
         self.loop = asyncio.get_running_loop()
+        self.pid = os.getpid()
         self._turns = asyncio.Semaphore(size)
         self._clean_ups = clean_ups
         self._queue: SimpleQueue[_Work | None] = SimpleQueue()

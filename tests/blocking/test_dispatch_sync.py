@@ -18,8 +18,8 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from queuety_async import Batch, Chain, DatabaseError, Job, LimitTimeout, PayloadError, acquire
 from queuety_async.middleware import ConcurrencyLimited, RateLimited
-from queuety_async.testing import FakeQueue
-from tests.support import counts, eventually, sql
+from queuety_async.testing import FakeQueue, drain
+from tests.support import ROOT, counts, eventually, sql
 
 AWKWARD = "100% 'quoted' %(1)s $1 \\ é"
 
@@ -211,11 +211,49 @@ def test_with_several_apps_a_job_does_not_guess(dsn, schema):
     assert "name one, as in `app.dispatch_sync(job)`" in run_script(source, dsn, schema)
 
 
+def test_a_plain_test_runs_its_jobs_with_the_fixture(queuety):
+    ref = Echo("later").dispatch_sync(delay=3600)
+    queuety.call_sync(drain, queuety)
+    assert ref.result_sync(30) == "later"
+
+
+def test_a_stored_schedule_is_put_in_a_blocking_transaction(lazy_app, dsn):
+    with psycopg.connect(dsn) as connection:
+        for name, end in ("lost", connection.rollback), ("kept", connection.commit):
+            lazy_app.call_sync(lazy_app.schedules.put, name, Echo(), every=3600, connection=connection)
+            end()
+    assert [lazy_app.call_sync(lazy_app.schedules.delete, name) for name in ("lost", "kept")] == [False, True]
+
+
+def test_a_blocking_handler_keeps_its_result_type(tmp_path):
+    (tmp_path / "typed.py").write_text(
+        textwrap.dedent("""
+            from typing import assert_type
+            from queuety_async import Job, Permit, acquire
+            from queuety_async.middleware import RateLimited
+            class Blocking(Job):
+                def handle(self) -> int: return 1
+                def failed(self, error: BaseException) -> None: ...
+            class Async(Job):
+                async def handle(self) -> str: return ""
+            assert_type(Blocking().dispatch_sync().result_sync(), int)
+            assert_type(Async().dispatch_sync().result_sync(), str)
+            with acquire(RateLimited(1, 1, key="api")) as permit:
+                assert_type(permit, Permit)
+        """)
+    )
+    command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir=.mypy_cache/sample", tmp_path / "typed.py"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout
+
+
 def test_the_fake_records_the_blocking_forms_and_leaves_the_app_usable(lazy_app):
     with FakeQueue() as fake:
         Echo("one").dispatch_sync(queue="mail")
         lazy_app.dispatch_many_sync([Echo("two")])
         Chain([Echo("three")]).dispatch_sync()
+        with acquire(RateLimited(1, 60, key="api")) as permit:
+            permit.settle("api", 1)
     assert [job.text for job in fake.dispatched(Echo)] == ["one", "two", "three"]
     fake.assert_dispatched(Echo("one"), queue="mail")
     assert pending(lazy_app) == 0
