@@ -11,7 +11,7 @@ from datetime import timedelta
 from functools import partial
 from ssl import SSLContext
 from types import SimpleNamespace
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, Unpack, cast
 
 import anyio
 
@@ -334,7 +334,10 @@ class Queuety:
 
     def acquire(self, *guards: Guard, timeout: Duration | None = None, priority: int = 0) -> Acquisition:
         """Guard a block through this app, where several are open. See `queuety_async.acquire`."""
-        return BlockingContext(self._start_call, lambda: Permit(self.callers, guards, timeout, priority))
+        if running_loop() is None:
+            again = partial(self.acquire, *guards, timeout=timeout, priority=priority)
+            return cast(Acquisition, BlockingContext(self._start_call, again))
+        return Permit(self.callers, guards, timeout, priority)
 
     def schedule(self, job: Job, **options: Unpack[ScheduleOptions]) -> None:
         """Have this app's workers dispatch `job` once at each tick of `cron` (in `timezone`, or UTC) or `every`.

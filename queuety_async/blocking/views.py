@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Generic, TypeVar, cast
 
-from ..core.context import refuse_on_loop, running_loop
+from ..core.context import running_loop
 from .calls import Call, current_call
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class ThreadView:
 class BlockingContext(Generic[T]):
     """An async context manager, for a plain `with`. One task enters it, holds it for the block, and leaves it.
 
-    `start` begins a call on the loop, where `make` is called. In async code it only passes `async with` on.
+    `start` begins a call on the loop, where `make` is called.
     """
 
     def __init__(
@@ -60,19 +60,8 @@ class BlockingContext(Generic[T]):
         self._start = start
         self._make = make
         self._call: Call | None = None
-        if running_loop() is not None:
-            self._inner = make()
-
-    async def __aenter__(self) -> T:
-        return await self._inner.__aenter__()
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        await self._inner.__aexit__(kind, error, traceback)
 
     def __enter__(self) -> T:
-        refuse_on_loop("`with acquire(…)`", "async with acquire(…)")
         if self._call is not None:
             raise RuntimeError("this permit has been used: call acquire() for each block")
         self._call = self._start(self._hold)

@@ -9,7 +9,7 @@ from abc import ABCMeta
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, Unpack, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, Unpack, dataclass_transform, overload
 
 from .context import current_app, refuse_on_loop
 from .options import ClassOptions, DispatchOptions, JobOptions
@@ -30,10 +30,14 @@ class MiddlewareObject(Protocol):
 Middleware = MiddlewareObject | Callable[[Any, Next], Awaitable[object]]
 
 
+class _Handles(Protocol[R]):
+    def handle(self) -> R: ...
+
+
 class Returns(Protocol[R]):
     """A job, seen only for the type of its result."""
 
-    def handle(self) -> Coroutine[Any, Any, R] | R: ...
+    def __result__(self) -> R: ...
 
 
 registry: dict[str, type[Job]] = {}
@@ -82,6 +86,12 @@ class Job(metaclass=_JobType):
         raise NotImplementedError
 
     if TYPE_CHECKING:
+        # This tells a type checker the result of either kind of handler.
+        @overload
+        def __result__(self: _Handles[Coroutine[Any, Any, R]]) -> R: ...
+        @overload
+        def __result__(self: _Handles[R]) -> R: ...
+        def __result__(self) -> Any: ...
 
         def failed(self, error: BaseException) -> Any:
             """Runs as the job is buried, for whatever cause. Like `handle`, it may be `async def` or `def`."""

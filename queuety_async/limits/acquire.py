@@ -95,6 +95,13 @@ class Permit(Owner):
     def timeout_error(self) -> Exception | None:
         return None if self._job is None else self._job.timeout_error
 
+    def __enter__(self) -> Self:
+        """A thread with no loop is given another object, which can block."""
+        raise RuntimeError("`with acquire(…)` would block the running event loop: write `async with acquire(…)`")
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
     async def __aenter__(self) -> Self:
         if self.task is not None:
             raise RuntimeError("this permit has been used: call acquire() for each block")

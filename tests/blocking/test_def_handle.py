@@ -9,7 +9,7 @@ import time
 import psycopg
 import pytest
 
-from queuety_async import Job, LimitTimeout, acquire, current_job
+from queuety_async import Job, LimitTimeout, acquire, current_job, steps
 from queuety_async.middleware import ConcurrencyLimited, RateLimited, Timeout, WithoutOverlapping
 from tests.support import counts, eventually, has_counts, note, reaches
 
@@ -90,6 +90,10 @@ class Does(Job, max_attempts=1):
         with acquire(ConcurrencyLimited(1, key="erp")):
             note("start")
             job.app.state.go.wait(60)
+
+    def _steps(self, job):
+        first = job.app.call_sync(steps.run, "first", note, "step")
+        return [first, job.app.call_sync(steps.wait_for, "approved")]
 
     def _fork(self, job):
         child = multiprocessing.get_context("fork").Process(target=job.app.dispatch_sync, args=[Does("nothing")])
@@ -185,6 +189,15 @@ async def test_a_block_keeps_what_it_acquired_when_its_job_is_cancelled(app, go,
         await has_counts(app, cancelled=1)
         async with acquire(ConcurrencyLimited(1, key="erp"), timeout=30):
             pass
+
+
+async def test_a_blocking_handler_is_suspended_and_resumed_by_its_steps(app, journal):
+    async with app.worker():
+        ref = await Does("steps").dispatch()
+        await reaches(ref, "waiting")
+        await ref.signal("approved", True)
+        assert await ref.result(30) == [None, True]
+    assert len(journal("step")) == 1
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

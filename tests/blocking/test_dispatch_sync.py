@@ -229,7 +229,7 @@ def test_a_blocking_handler_keeps_its_result_type(tmp_path):
     (tmp_path / "typed.py").write_text(
         textwrap.dedent("""
             from typing import assert_type
-            from queuety_async import Job, Permit, acquire
+            from queuety_async import Job, Permit, Queuety, acquire
             from queuety_async.middleware import RateLimited
             class Blocking(Job):
                 def handle(self) -> int: return 1
@@ -238,6 +238,9 @@ def test_a_blocking_handler_keeps_its_result_type(tmp_path):
                 async def handle(self) -> str: return ""
             assert_type(Blocking().dispatch_sync().result_sync(), int)
             assert_type(Async().dispatch_sync().result_sync(), str)
+            async def use(app: Queuety) -> None:
+                assert_type(await (await app.dispatch(Async())).result(), str)
+                assert_type(await (await app.dispatch_many([Blocking()]))[0].result(), int)
             with acquire(RateLimited(1, 1, key="api")) as permit:
                 assert_type(permit, Permit)
         """)
