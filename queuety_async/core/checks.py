@@ -32,6 +32,8 @@ def seconds_of(name: str, value: Duration, *, allow_zero: bool = False) -> float
 
 
 def whole_number(name: str, value: int, low: int = 1, high: int = MAX_COUNT) -> int:
+    if type(value) is int and low <= value <= high:
+        return value  # Middleware is built anew for every run, so the usual case is kept short.
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, int)):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not low <= value <= high:
@@ -41,6 +43,8 @@ def whole_number(name: str, value: int, low: int = 1, high: int = MAX_COUNT) -> 
 
 def cost_of(value: float, limit: int | None = None) -> int:
     """A cost is rounded up to a whole number. One over `limit` could never fit, and is refused."""
+    if type(value) is int and 0 <= value <= (limit or MAX_COUNT):
+        return value
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, int | float):
             raise TypeError(f"cost must be a number, not {value!r}")

@@ -7,6 +7,8 @@ from typing import Any
 
 from .job import Job, Middleware, Next
 
+_SEQUENCES = list, tuple
+
 
 def entry_of(layer: Any) -> Callable[[Job, Next], Awaitable[object]]:
     """What to call for a layer. Raises `TypeError` if it is not a middleware."""
@@ -20,6 +22,6 @@ def entry_of(layer: Any) -> Callable[[Job, Next], Awaitable[object]]:
 
 def layers_of(job: Job, outer: Sequence[Middleware]) -> Sequence[Middleware]:
     own = job.middleware()
-    if not isinstance(own, list | tuple):
+    if not isinstance(own, _SEQUENCES):
         raise TypeError(f"{type(job).__qualname__}.middleware() must return a list, not {own!r}")
     return [*outer, *own] if outer else own

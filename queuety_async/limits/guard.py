@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
@@ -20,7 +20,7 @@ from .owner import Owner
 Scope = AbstractAsyncContextManager[object] | None
 
 
-class Guard(ABC):
+class Guard:
     """A middleware that takes a slot at one gate. Adjacent guards are passed all at once, or not at all.
 
     A subclass gives its `gate`, and may add to what happens as it refuses, admits and lets go.
@@ -42,6 +42,7 @@ class Guard(ABC):
     @abstractmethod
     def gate(self, job: Job | None) -> Gate:
         """The gate for this job, or with None for a caller of `acquire`."""
+        raise NotImplementedError(f"{type(self).__name__} is a Guard, so it must define gate(self, job)")
 
     def key_for(self, job: Job | None) -> str:
         """Its key, or else the job's name. Raises `ConfigurationError` if there is neither."""
@@ -86,9 +87,13 @@ class Passage:
 
     async def __aenter__(self) -> None:
         guards, owner, job = self._guards, self._owner, self._job
-        needs = [(gate := guard.gate(job), cost_of(guard.cost, gate.limit)) for guard in guards]
+        needs, all_wait = [], True
+        for guard in guards:
+            gate = guard.gate(job)
+            needs.append((gate, cost_of(guard.cost, gate.limit)))
+            all_wait = all_wait and guard.waits
         distinct = needs if len(needs) == 1 or len({gate.id for gate, _ in needs}) == len(needs) else merge(needs)
-        answer = await owner.take_all(distinct, self._waits_at(needs, distinct))
+        answer = await owner.take_all(distinct, distinct if all_wait else self._waits_at(needs, distinct))
         if isinstance(answer, Refusal):
             raise self._refusal(needs, answer)
         if distinct is not needs:
@@ -126,9 +131,9 @@ class Passage:
             raise error
 
     def _waits_at(self, needs: list[Need], distinct: list[Need]) -> list[Need]:
-        impatient = [need[0].id for guard, need in zip(self._guards, needs, strict=True) if not guard.waits]
-        if not impatient or self._owner.waits_in_place:
+        if self._owner.waits_in_place:
             return distinct
+        impatient = [need[0].id for guard, need in zip(self._guards, needs, strict=True) if not guard.waits]
         return [need for need in distinct if need[0].id not in impatient]
 
     def _refusal(self, needs: list[Need], refusal: Refusal) -> Exception:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ..core.errors import Defer, Skip, deciding, is_failure
 from ..core.job import Job, Middleware, Next
@@ -55,8 +55,7 @@ class Pipeline:
             self._depth = depth
         if depth == len(layers):
             return self._handler(job)
-        # A wrapper may forward a guard's attributes, so the type is checked too. That is slower, so it comes second.
-        while end < len(layers) and getattr(layers[end], "joins_others", False) and isinstance(layers[end], Guard):
+        while end < len(layers) and isinstance(layer := layers[end], Guard) and layer.joins_others:
             end += 1
         if end > depth:
             return self._pass_guards(depth, end, job)
@@ -64,7 +63,7 @@ class Pipeline:
         return entry(job, partial(self._enter if hasattr(entry, "transparent") else self._watch, depth + 1))
 
     async def _pass_guards(self, depth: int, end: int, job: Job) -> Any:
-        passage = Passage(cast("Sequence[Guard]", self._layers[depth:end]), self._owner, job)
+        passage = Passage(self._layers[depth:end], self._owner, job)  # type: ignore[arg-type]
         try:
             async with passage:
                 return await self._enter(end, job)

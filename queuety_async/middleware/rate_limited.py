@@ -35,7 +35,7 @@ class RateLimited(Guard):
         self.window = seconds_of("window", window)
         self.key = None if key is None else key_of("key", key)
         self.cost = cost_of(cost, self.max)
-        self.adaptive = flag_of("adaptive", adaptive)
+        self.adaptive = adaptive is not False and flag_of("adaptive", adaptive)
         self.spend_attempt = spend_attempt
         self.waits = not spend_attempt
 

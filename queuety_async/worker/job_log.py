@@ -21,7 +21,7 @@ def log_outcome(run: Run, outcome: Outcome, seconds: float, trace: str) -> None:
     is_plain = outcome is COMPLETED or (outcome.kind == "completed" and not outcome.reason)
     if is_plain and bulk_writer and bulk_writer(run, seconds):
         return
-    level = _level_of(outcome)
+    level = logging.INFO if is_plain else _level_of(outcome)
     if outcome.error is not None:
         sentry.report(outcome.error, level)
     if not log.logger.isEnabledFor(level):
@@ -50,6 +50,6 @@ def _level_of(outcome: Outcome) -> int:
     if outcome.error is not None:
         return logging.ERROR if outcome.kind == "buried" else logging.WARNING
     if outcome.kind == "completed":
-        return logging.ERROR if outcome.reason else logging.INFO
+        return logging.ERROR  # Its result could not be stored.
     # A backlog may be parked by the million, and each job shows what it waits for.
     return logging.DEBUG if outcome.kind == "waiting" else logging.INFO
