@@ -28,6 +28,7 @@ DISTANT = 0.004
 LARGE = 64
 # These classes of SQLSTATE may strike after the procedure has committed, as a timeout does.
 _UNSURE = ("53", "57", "XX")
+_READ_ONLY = "25006"
 # When the server refuses the exchange its own connection, it borrows another for this many seconds.
 BORROW_FOR = 10
 RESYNC_AGAIN_AFTER = 1
@@ -187,7 +188,7 @@ class Exchange:
         sqlstate = getattr(error, "sqlstate", None)
         if getattr(error, "may_have_committed", True) or (sqlstate or "").startswith(_UNSURE):
             self._is_in_doubt = True
-        if sqlstate is not None and outcomes:
+        if outcomes and sqlstate not in (None, _READ_ONLY):
             # One of the outcomes is the likely cause, and the completer sees to that. The rest is sent again.
             if limits is not None:
                 self.limiter.put_back(limits)
