@@ -14,7 +14,7 @@ from django.utils.module_loading import autodiscover_modules, import_string
 
 from ..app import Queuety
 from ..core.context import default_apps
-from .databases import check_once_per_job
+from .databases import check_once_per_job, close_jobs_connections
 from .project_app import DjangoApp, app
 
 _SETTINGS = "DATABASE", "SCHEMA", "MIDDLEWARE", "PROPAGATE", "AUTO_MIGRATE", "RETENTION", "DIRECT_DSN"
@@ -70,6 +70,7 @@ def _close_with_test_database(using: str, **_: object) -> None:
 
         def close_and_destroy(*args: object, **options: object) -> None:
             app.close_sync()
+            close_jobs_connections()
             destroy(*args, **options)
 
         creation.destroy_test_db = close_and_destroy

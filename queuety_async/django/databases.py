@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 from django.db import connections
 
@@ -16,6 +16,7 @@ _NOT_LIBPQ = {
     *("assume_role", "isolation_level", "pool", "server_side_binding"),
     *("context", "cursor_factory", "prepare_threshold", "row_factory", "connection_factory"),
 }
+_opened_by_jobs: WeakSet[Any] = WeakSet()
 
 
 def check_database(alias: str) -> None:
@@ -50,6 +51,8 @@ def check_once_per_job(connection: Any, **_: object) -> None:
     `to_thread`. It extends the check that Django makes once per request, before any cursor or transaction.
     """
     checked_for = _this_job()
+    if checked_for is not None:
+        _opened_by_jobs.add(connection)
 
     def close_if_dropped() -> None:
         nonlocal checked_for
@@ -61,6 +64,16 @@ def check_once_per_job(connection: Any, **_: object) -> None:
         type(connection).close_if_health_check_failed(connection)
 
     connection.close_if_health_check_failed = close_if_dropped
+
+
+def close_jobs_connections() -> None:
+    """Close what jobs have opened in other threads. No job may be running."""
+    for connection in list(_opened_by_jobs):
+        connection.inc_thread_sharing()
+        try:
+            connection.close()
+        finally:
+            connection.dec_thread_sharing()
 
 
 def _this_job() -> object | None:

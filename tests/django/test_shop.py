@@ -56,11 +56,12 @@ async def test_a_rollback_leaves_no_job_and_dropped_connections_bury_none(shop, 
     assert (await client.post(f"/orders/{order_id}/receipt/")).status_code == 202
     await has_counts(app, completed=81, pending=1)
     assert await sql(app, "SELECT status, count(*) FROM public.shop_order GROUP BY 1") == [("paid", 40)]
+    assert "leave out --dsn" in await shop.run("-m", "queuety_async", "worker", "--dsn", app.dsn, fails=True)
     assert '"completed": 81' in await shop.run("-m", "queuety_async", "status", "--json")
 
 
 async def test_djangos_test_runner_uses_its_own_database_and_can_drop_it(shop, app):
-    assert "Ran 2 tests" in await shop.run("manage.py", "test", "--noinput")
+    assert "Ran 3 tests" in await shop.run("manage.py", "test", "--noinput")
     assert await counts(app) == {}
 
 

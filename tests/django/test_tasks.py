@@ -31,7 +31,7 @@ TASKS = """
         json.loads("")
 
     @task
-    @job_options(middleware=lambda shop: [RateLimited(1, 3600, key=shop)])
+    @job_options(tenant="{args[0]}", middleware=lambda shop: [RateLimited(1, 3600, key=shop)])
     def limited(shop): ...
 
     @receiver(task_finished)
@@ -88,6 +88,10 @@ async def test_tasks_have_results_errors_retries_deferral_and_middleware(shop, a
     """
     await shop.python(START + checks)
     assert "finished add SUCCESSFUL" in worker.log and "finished broken FAILED" in worker.log
+    assert await sql(app, "SELECT DISTINCT tenant FROM queuety.jobs WHERE name LIKE '%limited' ORDER BY 1") == [
+        ("a",),
+        ("b",),
+    ]
     assert "finished flaky FAILED" not in worker.log
 
 

@@ -1,8 +1,10 @@
-from django.test import TestCase
+from django.test import TestCase, TransactionTestCase
 
-from queuety_async.testing import FakeQueue
+from queuety_async.django import app
+from queuety_async.testing import FakeQueue, drain
 
 from .jobs import ChargeOrder
+from .models import Order
 
 
 class OrderTests(TestCase):
@@ -13,3 +15,10 @@ class OrderTests(TestCase):
         with FakeQueue() as fake:
             response = self.client.post("/orders/", {"sku": "teapot"})
         fake.assert_dispatched(ChargeOrder(response.json()["order"]))
+
+
+class PaymentTests(TransactionTestCase):
+    def test_an_order_is_paid(self):
+        self.client.post("/orders/", {"sku": "teapot"})
+        app.call_sync(drain, app)
+        self.assertEqual(Order.objects.get().status, "paid")
