@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import UTC
@@ -33,7 +34,8 @@ class Schedules:
     def __init__(self, app: Source) -> None:
         self._app = app
         self._declarations = Declarations()
-        self._runner: Runner | None = None
+        # An app may be open both on its user's loop and, for blocking calls, in the background.
+        self._runners: dict[asyncio.AbstractEventLoop, Runner] = {}
 
     async def put(self, name: str, job: Job, *, connection: Any = None, **options: Unpack[TickOptions]) -> None:
         """Store a schedule, or replace the one of this name. The options are those of `Queuety.schedule`.
@@ -93,23 +95,23 @@ class Schedules:
     def declare(self, job: Job, options: ScheduleOptions) -> None:
         """The work of `Queuety.schedule`."""
         self._declarations.add(job, options)
-        if runner := self._runner:
+        for runner in list(self._runners.values())[-1:]:
             runner.on_declared()
 
     @asynccontextmanager
     async def opened(self, db: Database) -> AsyncIterator[None]:
         """The app keeps this entered for as long as it is open."""
-        self._runner = runner = Runner(Ticker(db, self._declarations))
+        loop = asyncio.get_running_loop()
+        self._runners[loop] = runner = Runner(Ticker(db, self._declarations))
         try:
             yield
         finally:
-            self._runner = None
+            del self._runners[loop]
             await runner.close()
 
     def ticking(self) -> AbstractAsyncContextManager[None]:
         """A worker keeps this entered for as long as it runs."""
-        assert self._runner is not None, "a worker opens its app first"
-        return self._runner.beside_worker()
+        return self._runners[asyncio.get_running_loop()].beside_worker()
 
     async def _set_paused(self, name: str, connection: Any, is_paused: bool, next_runs: str | None) -> bool:
         (has_changed,) = await self._fetch_row(connection, "set_schedule_paused", name, is_paused, next_runs)

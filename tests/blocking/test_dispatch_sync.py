@@ -89,6 +89,9 @@ def test_the_app_opens_on_first_use_and_can_still_be_opened_by_async_code(lazy_a
     ref = lazy_app.dispatch_sync(Echo("first"))
     asyncio.run(lazy_app.worker().drain())
     assert ref.result_sync(30) == "first"
+    ref = lazy_app.dispatch_sync(Echo("second"))
+    lazy_app.call_sync(lazy_app.worker().drain)
+    assert ref.result_sync(30) == "second"
     lazy_app.close_sync()
     lazy_app.call_sync(Echo().dispatch)
     assert pending(lazy_app) == 1
