@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.checks import cost_of
 from ..core.context import running_job
 from ..core.job import Middleware, registry
 from ..core.layers import layers_of
 from ..core.payload import decode
+from ..limits.guard import Guard
 from ..limits.limiter import Limiter, Need
 from ..limits.lines import Line, line_of, merge
 from .outcome import Outcome
@@ -32,7 +34,7 @@ class Parker:
             run.job = job = decode(registry[run.name], run.payload)
             run.layers = layers = layers_of(job, self._middleware)
             guards = _leading_guards(layers)
-            needs = [(guard.gate(job), guard.cost) for guard in guards]
+            needs = [(wanted := guard.gate(job), cost_of(guard.cost, wanted.limit)) for guard in guards]
         except BaseException:  # The job's own run meets the same error, and fails as usual.
             return None
         gate = self._limiter.crowded_gate(needs)
@@ -53,7 +55,7 @@ class Parker:
 def _leading_guards(layers: Sequence[Any]) -> Sequence[Any]:
     """The guards that the job meets first, or none if one of them would do something other than make it wait."""
     for count, layer in enumerate(layers):
-        if getattr(layer, "joins_others", None) is not True:
+        if not (isinstance(layer, Guard) and layer.joins_others):
             return layers[:count]
         if not layer.waits:
             return ()

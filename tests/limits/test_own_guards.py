@@ -96,6 +96,15 @@ async def test_a_guards_bad_cost_fails_only_its_own_job(app, state, cost, words)
     assert words in (await bad.info()).errors[0].message
 
 
+async def test_a_bad_cost_is_found_in_a_backlog_that_is_parked_unasked(app, state):
+    state.layers = lambda job: [Seats("hall", 3, 4 if job.tag == "bad" else 3)]
+    async with app.worker(concurrency=10):
+        await hold(state)
+        await app.dispatch_many([Limited()] * 50 + [Limited("bad")])
+        await has_counts(app, processing=1, waiting=50, buried=1)
+        state.release.set()
+
+
 async def test_a_handle_from_a_mixin_or_a_wrapper_is_not_bypassed(app, state):
     class Noting:
         async def handle(self, job, next):
