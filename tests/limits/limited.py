@@ -26,6 +26,10 @@ async def claims(app):
     return total
 
 
+async def all_claimed(app):
+    await eventually(lambda: sql(app, "SELECT WHERE NOT EXISTS (SELECT FROM queuety.live WHERE claims = 0)"), 60)
+
+
 async def hold(state, tag="held", **options):
     """Start a job that keeps its slots until `state.release` is set."""
     await Limited(tag).dispatch(**options)

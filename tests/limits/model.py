@@ -22,6 +22,8 @@ from queuety_async.middleware import (
 )
 from tests.support import eventually, sql
 
+from .limited import all_claimed
+
 MAX_ATTEMPTS = 2
 BACKLOG = 500
 QUEUES = "north", "south"
@@ -157,7 +159,8 @@ class Model:
         for group, stack in self.backlogs.items():
             jobs = [Scripted(group, n, stack, self.rng.uniform(0.002, 0.02), []) for n in range(BACKLOG)]
             await self.app.dispatch_many(jobs, **self._options(group))
-        await eventually(lambda: sql(self.app, "SELECT WHERE NOT EXISTS (SELECT FROM queuety.live WHERE claims = 0)"))
+        async with self.app.worker(concurrency=500):
+            await all_claimed(self.app)
 
     async def _come_and_go(self, rng):
         while not self.is_over.is_set():

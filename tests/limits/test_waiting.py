@@ -15,7 +15,7 @@ from queuety_async.middleware import (
 )
 from tests.support import eventually, has_counts, reaches, sql
 
-from .limited import Limited, claims, hold
+from .limited import Limited, all_claimed, claims, hold
 
 
 class Unrelated(Job):
@@ -230,7 +230,7 @@ async def test_a_parked_backlog_is_not_walked_to_reach_another_tenants_job(app, 
     state.layers = lambda job: [RateLimited(10, 1, "api"), RateLimited(2, 1, job.tag)][::order]
     await app.dispatch_many([Limited("big")] * 3000)
     async with app.worker():
-        await eventually(lambda: sql(app, "SELECT WHERE NOT EXISTS (SELECT FROM queuety.live WHERE claims = 0)"))
+        await all_claimed(app)
         ref = await Limited("small").dispatch()
         before = len(state.starts)
         await reaches(ref, "completed")
