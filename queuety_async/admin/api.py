@@ -115,16 +115,18 @@ class Admin(LimitsAdmin):
         """The workers as of their last heartbeat, oldest first."""
         return [WorkerInfo(*row) for row in await self.app.db.fetch("admin_workers", SILENCE)]
 
-    async def retry(self, ids: Iterable[int]) -> list[int]:
+    async def retry(self, ids: Iterable[int], *, fresh: bool = False) -> list[int]:
         """Run buried, cancelled or skipped jobs again, with fresh attempts. Returns the ids that were retried.
 
-        In a chain only a buried job is, since any other could run out of its turn.
+        In a chain only a buried job is, since any other could run out of its turn. A job keeps its steps and
+        signals, unless `fresh` is true.
         """
-        return await self._act_on_ids(ids, "admin_retry", RETRYABLE)
+        return await self._act_on_ids(ids, "admin_retry_afresh" if fresh else "admin_retry", RETRYABLE)
 
-    async def retry_buried(self, *, queue: str | None = None, name: str | None = None) -> int:
+    async def retry_buried(self, *, queue: str | None = None, name: str | None = None, fresh: bool = False) -> int:
         """Retry every buried job that passes the filter, once each. Returns how many."""
-        return await self._act_on_all(_filter(Status.BURIED, queue, name), "admin_retry", [Status.BURIED])
+        query = "admin_retry_afresh" if fresh else "admin_retry"
+        return await self._act_on_all(_filter(Status.BURIED, queue, name), query, [Status.BURIED])
 
     async def cancel(self, ids: Iterable[int]) -> list[int]:
         """Cancel jobs, running or not. Returns the ids of those that had not finished."""

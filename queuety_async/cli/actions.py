@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 import click
@@ -20,18 +21,23 @@ _EXPLAINED = 5
 @click.command()
 @click.argument("ids", nargs=-1, type=int, metavar="[ID]...")
 @click.option("--buried", is_flag=True, help="Retry every buried job, or those that --queue and --name select.")
+@click.option("--fresh", is_flag=True, help="Forget their finished steps, so that those run again too.")
 @filter_options
 @database_options
-def retry(ids: tuple[int, ...], buried: bool, dsn: str | None, schema: str | None, **where: Any) -> None:
+def retry(ids: tuple[int, ...], buried: bool, fresh: bool, dsn: str | None, schema: str | None, **where: Any) -> None:
     """Run buried, cancelled or skipped jobs again."""
     if _chose_ids(ids, buried, "--buried", where):
-        return ask(lambda admin: _act_on(admin, ids, admin.retry, "Retried", _why_not_retried), dsn, schema)
-    ask(lambda admin: _retry_buried(admin, where), dsn, schema)
+        return ask(
+            lambda admin: _act_on(admin, ids, partial(admin.retry, fresh=fresh), "Retried", _why_not_retried),
+            dsn,
+            schema,
+        )
+    ask(lambda admin: _retry_buried(admin, where, fresh), dsn, schema)
 
 
-async def _retry_buried(admin: Admin, where: dict[str, Any]) -> None:
+async def _retry_buried(admin: Admin, where: dict[str, Any], fresh: bool) -> None:
     buried = await admin.count(status=Status.BURIED, **where)
-    retried = await admin.retry_buried(**where)
+    retried = await admin.retry_buried(**where, fresh=fresh)
     click.echo(f"Retried {counted(retried)}.")
     if retried < buried:
         click.echo(f"Left {counted(buried - retried)} whose unique key an unfinished twin holds.")

@@ -11,11 +11,14 @@ import msgspec
 
 from ..admin import JobDetail, JobSummary
 from ..core.checks import MAX_COUNT
-from ..core.info import JobInfo, Status
+from ..core.info import JobInfo, Status, StepInfo
 from ..flows import FlowInfo
 from .common import F, ask, database_options, filter_options, json_option
 from .output import moment, print_block, print_fields, print_json, print_table, relative, span
 from .overview import holders, opening
+
+STEPS_SHOWN = 50
+CHILDREN_SHOWN = 5
 
 
 def _page_options(command: F) -> F:
@@ -54,7 +57,7 @@ def _row(job: JobSummary) -> tuple[object, ...]:
 @json_option
 @database_options
 def inspect(id: int, as_json: bool, **database: Any) -> None:
-    """Show a job: its payload, why it waits, and its errors."""
+    """Show a job: its payload, why it waits, its steps, and its errors."""
     detail = ask(lambda admin: admin.job(id), **database)
     job = detail.info
     if as_json:
@@ -64,8 +67,28 @@ def inspect(id: int, as_json: bool, **database: Any) -> None:
     print_block("Payload", json.dumps(job.payload, indent=2, ensure_ascii=False))
     if job.result is not None:
         print_block("Result", json.dumps(job.result, indent=2, ensure_ascii=False))
+    if job.steps:
+        _print_steps(job.steps)
     for error in job.errors:
         print_block(f"Attempt {error.attempt} failed at {moment(error.at)}", error.traceback or str(error))
+
+
+def _print_steps(steps: list[StepInfo]) -> None:
+    click.echo()
+    rows = [
+        (s.name, s.kind, s.status, relative(s.finished_at or s.started_at), _step_detail(s))
+        for s in steps[-STEPS_SHOWN:]
+    ]
+    print_table(["step", "kind", "status", "when", "detail"], rows, empty="", trim=True)
+    if len(steps) > STEPS_SHOWN:
+        click.echo(f"These are the last {STEPS_SHOWN} of {len(steps):,} steps: add --json for all.")
+
+
+def _step_detail(step: StepInfo) -> str:
+    if step.children:
+        ids = ", ".join(map(str, step.children[:CHILDREN_SHOWN])) + (", …" if step.children[CHILDREN_SHOWN:] else "")
+        return f"{step.children_ended:,} of {len(step.children):,} ended: {ids}"
+    return f"until {_when(step.due_at)}" if step.due_at and step.status == "waiting" else ""
 
 
 def _fields(detail: JobDetail) -> dict[str, object]:
@@ -82,6 +105,7 @@ def _fields(detail: JobDetail) -> dict[str, object]:
         "held by": limit and holders(limit),
         "opens": limit and opening(limit),
         "part of": detail.flow and _flow(detail.flow),
+        "parent": job.parent and f"job {job.parent}",
         "priority": job.priority,
         "attempts": job.attempts if job.max_attempts == MAX_COUNT else f"{job.attempts} of {job.max_attempts}",
         "deferrals": job.deferrals or None,

@@ -54,12 +54,17 @@ async def test_a_job_waits_at_a_limit_and_holds_no_slot(app):
     assert (info.reason, len(info.steps)) == ("RateLimited 'crm': 2 per 3600 s", 2)
 
 
+class LongImport(Import):
+    async def handle(self):
+        await asyncio.gather(*(steps.run(f"earlier {n}", asyncio.sleep, 0) for n in range(4000)))
+        await super().handle()
+
+
 async def test_a_long_job_takes_short_waits_in_place(app):
     async with app.worker():
-        await (await Import(600, 20, 0.1).dispatch()).result(100)
-    assert len(events) == 600
-    assert min(later - earlier for earlier, later in zip(events, events[20:], strict=False)) >= 0.09
-    assert app.state.runs < 20
+        await (await LongImport(12, 2, 0.2).dispatch()).result(100)
+    assert (len(events), app.state.runs) == (12, 1)
+    assert min(later - earlier for earlier, later in zip(events, events[2:], strict=False)) >= 0.19
 
 
 async def test_a_limit_on_both_the_job_and_its_step_lets_it_finish(app):

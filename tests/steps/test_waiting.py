@@ -236,3 +236,28 @@ async def test_results_outlast_pruned_children_and_all_goes_with_the_parent(dsn,
         await ref.signal("go")
         await eventually(lambda: '[[4,""],[9,""]]' in events)
         await eventually(lambda: is_empty(app))
+
+
+async def test_a_cancelled_parent_that_is_retried_brings_its_children_back(app, admin):
+    async with app.worker():
+        ref = await Ancestor(2).dispatch()
+        await has_counts(app, waiting=3)
+        await ref.cancel()
+        await has_counts(app, cancelled=3)
+        await admin.retry([ref.id])
+        await app.job(ref.id + 2).signal("never")
+        await has_counts(app, completed=3)
+
+
+class Blocking(Job):
+    def handle(self):
+        call = current_job().app.call_sync
+        call(steps.run, "once", events.append, "once")
+        return call(steps.wait_for, "go")
+
+
+async def test_a_blocking_handler_may_use_steps(app):
+    async with app.worker():
+        await reaches(ref := await Blocking().dispatch(), "waiting")
+        await ref.signal("go", 5)
+        assert (await ref.result(30), events) == (5, ["once"])

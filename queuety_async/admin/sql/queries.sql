@@ -54,6 +54,9 @@ SELECT l.gate FROM queuety.live j JOIN queuety.lines l ON l.id = j.line WHERE j.
 -- name: admin_retry
 SELECT queuety.retry($1, $2)
 
+-- name: admin_retry_afresh
+SELECT queuety.start_afresh(queuety.retry($1, $2))
+
 -- name: admin_cancel_if
 SELECT queuety.cancel_if($1, $2, $3)
 

@@ -19,6 +19,9 @@ BEGIN
     RETURN true;
 END $$;
 
+CREATE FUNCTION queuety.orphan_reason(parent bigint) RETURNS text
+LANGUAGE sql STABLE AS $$ SELECT format('its parent, job %s, was cancelled', parent) $$;
+
 -- Cancels the children of those of these jobs that were cancelled. It waits for no row.
 CREATE FUNCTION queuety.cancel_children(jobs bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
@@ -33,13 +36,13 @@ BEGIN
               AND (SELECT cancelling IS DISTINCT FROM 'now' FROM queuety.live WHERE id = child) OFFSET 0) c
         GROUP BY parent
     LOOP
-        PERFORM queuety.cancel(family.children, format('its parent, job %s, was cancelled', family.parent))
+        PERFORM queuety.cancel(family.children, queuety.orphan_reason(family.parent))
         WHERE family.children IS NOT NULL;
         PERFORM queuety.follow_up_later(ARRAY[family.parent]) WHERE family.is_busy;
     END LOOP;
 END $$;
 
--- A child that has been retried is awaited again.
+-- These jobs have been retried. A child is awaited again, and a parent brings back what was cancelled with it.
 CREATE FUNCTION queuety.reopen_children(jobs bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     WITH reopened AS (
@@ -48,6 +51,10 @@ BEGIN
     )
     UPDATE queuety.steps s SET status = 'waiting', finished_at = NULL
     FROM (SELECT DISTINCT * FROM reopened) r WHERE s.job BETWEEN r.parent AND r.parent AND s.name = r.step;
+    PERFORM queuety.restore(array_agg(child), true) FROM unnest(jobs) job, LATERAL (
+        SELECT child FROM queuety.children
+        WHERE parent = job AND status = 'cancelled' AND reason = queuety.orphan_reason(job) OFFSET 0) c
+    HAVING count(*) > 0;
 END $$;
 
 -- Jobs have ended: their parents may go on, their children may be cancelled, and the locks that they kept come free.

@@ -122,6 +122,15 @@ BEGIN
     DELETE FROM queuety.children c USING unnest(jobs) id WHERE c.parent BETWEEN id AND id;
 END $$;
 
+-- Has jobs that were just retried begin again from nothing, and returns them.
+CREATE FUNCTION queuety.start_afresh(jobs bigint[]) RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    PERFORM queuety.cancel(array_agg(child), 'its parent was started afresh')
+    FROM queuety.children WHERE parent = ANY (jobs) AND status IS NULL HAVING count(*) > 0;
+    PERFORM queuety.forget_steps(jobs);
+    RETURN jobs;
+END $$;
+
 -- A job that leaves history is either gone for good, with all that it stored, or has been retried and goes on.
 CREATE FUNCTION queuety.prune_steps() RETURNS trigger
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
