@@ -1,6 +1,7 @@
-"""Helpers for a project's own tests: a recording fake, a throwaway schema, and a drain that does not wait."""
+"""Helpers for a project's own tests: fakes, a throwaway schema, and a drain that does not wait."""
 
 from .database import drain, fresh_schema
 from .fake import Dispatched, FakeQueue
+from .fake_run import FakeRun
 
-__all__ = ["Dispatched", "FakeQueue", "drain", "fresh_schema"]
+__all__ = ["Dispatched", "FakeQueue", "FakeRun", "drain", "fresh_schema"]
