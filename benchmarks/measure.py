@@ -1,4 +1,4 @@
-"""The three measurements, each on an empty database, and the child processes that they run.
+"""The measurements, each on an empty database, and the child processes that they run.
 
 Processes compare readings of the monotonic clock, which they share on Linux and macOS.
 """
@@ -8,7 +8,7 @@ import random
 import statistics
 from time import monotonic
 
-from .contenders import Contender, load
+from .contenders import STEPS, Contender, load
 from .harness import Parent, child, connect
 
 BATCH = 1000
@@ -41,6 +41,11 @@ async def drain(dsn: str, name: str, mode: str, jobs: int) -> float:
         elapsed = monotonic() - start
         _check(name, "succeeded", await db.fetchval(adapter.succeeded), jobs)
     return jobs / elapsed
+
+
+async def steps(dsn: str, name: str, mode: str, jobs: int) -> float:
+    """Steps a second, in a drain."""
+    return STEPS * await drain(dsn, name, mode, jobs)
 
 
 async def dispatch(dsn: str, name: str, mode: str, jobs: int, *, tasks: int = 1, many: bool = False) -> float:

@@ -36,6 +36,7 @@ SCENARIOS = {
     "defaults": Scenario("Drain at our default settings", measure.drain, 1.5, "defaults"),
     "guarded": Scenario("Drain with UniqueJob and RateLimited", measure.drain, 2, "guarded", "guarded"),
     "all-guards": Scenario("Drain with all five built-ins", measure.drain, 1, "all-guards", "guarded"),
+    "steps": Scenario("Steps, in jobs of ten", measure.steps, 25, "steps", "steps"),
     "dispatch-64": Scenario("Dispatch from 64 tasks", partial(measure.dispatch, tasks=64), 10),
     "dispatch-many": Scenario("Dispatch 1,000 a call", partial(measure.dispatch, many=True), 2),
     "dispatch-1": Scenario("Dispatch from one task", measure.dispatch, 1.1),

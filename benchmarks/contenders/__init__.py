@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import ClassVar
 
 US = "queuety"
-NAMES = (US, "pgqueuer", "chancy", "awa", "oban", "procrastinate")
+NAMES = (US, "pgqueuer", "chancy", "awa", "oban", "procrastinate", "dbos")
+#: In the mode "steps", each job has this many steps that do nothing, each durable before the next begins.
+STEPS = 10
 
 
 class Contender(ABC):
     package: ClassVar[str]
-    #: The modes that it has, each with a description of its settings. All have "plain".
+    #: The modes that it has, each with a description of its settings.
     modes: ClassVar[dict[str, str]]
     #: The fraction of the jobs that it drains, so that a slow contender takes no longer than a fast one.
     share: ClassVar[float] = 1

@@ -2,10 +2,10 @@ import asyncio
 from contextlib import AsyncExitStack
 from typing import ClassVar
 
-from queuety_async import Job, Queuety
+from queuety_async import Job, Queuety, steps
 from queuety_async.middleware import RateLimited, ThrottlesExceptions, Timeout, UniqueJob, WithoutOverlapping
 
-from . import Contender
+from . import STEPS, Contender
 
 NEVER_REACHED = 100_000_000
 
@@ -33,6 +33,17 @@ class FiveGuards(Plain):
         ]
 
 
+async def nothing() -> None:
+    pass
+
+
+class Stepped(Plain):
+    async def handle(self) -> None:
+        for step in range(STEPS):
+            await steps.run(f"step {step}", nothing)
+        Adapter.started(self.number)
+
+
 class Adapter(Contender):
     package = "queuety-async"
     modes: ClassVar = {
@@ -40,13 +51,14 @@ class Adapter(Contender):
         "defaults": "no settings",
         "guarded": "concurrency 1,000, `UniqueJob` (distinct keys) and `RateLimited` (one key)",
         "all-guards": "concurrency 1,000, distinct lock keys, one limit key and one throttle key",
+        "steps": "concurrency 1,000",
     }
     busy = "SELECT max(id) IS NOT NULL FROM queuety.live"
     queued = "SELECT count(*) FROM queuety.jobs WHERE status = 'pending'"
     succeeded = "SELECT count(*) FROM queuety.jobs WHERE status = 'completed'"
 
     async def connect(self) -> None:
-        self.job = {"guarded": TwoGuards, "all-guards": FiveGuards}.get(self.mode, Plain)
+        self.job = {"guarded": TwoGuards, "all-guards": FiveGuards, "steps": Stepped}.get(self.mode, Plain)
         self.app = Queuety(self.dsn)
         self.stack = AsyncExitStack()
         await self.stack.enter_async_context(self.app)
