@@ -125,8 +125,13 @@ class DurableJournal(Journal):
         run = self._run
         try:
             return await self._write(Checkpoint(run.id, run.claim, name, kind, result, seconds))
-        except Superseded as error:
-            raise _Blocked(Return(str(error))) from None
+        except Superseded:
+            raise self._superseded() from None
+
+    def _superseded(self) -> _Blocked:
+        """The steps in flight are stopped too, since none of them could be stored."""
+        self._run.interrupt(cause := Return("the job is no longer this worker's"))
+        return _Blocked(cause)
 
     async def _call(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], layers: Sequence[Middleware]
@@ -210,7 +215,7 @@ class DurableJournal(Journal):
         self._children += len(jobs)
         ((is_owner,),) = await self._fetch("start_children", run.id, run.claim, name, *columns)
         if not is_owner:
-            raise _Blocked(Return("the job is no longer this worker's"))
+            raise self._superseded()
         self._stored[name] = "children", "waiting", None
 
     async def _prepare_to_suspend(self, cause: Defer) -> Defer:

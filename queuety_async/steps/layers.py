@@ -40,6 +40,7 @@ class StepOwner(Owner):
     """What `current_job()` returns within a step's layers. Its slots and its start are its own, not the run's."""
 
     task: object = None
+    locks: tuple[Slot, ...] = ()
 
     def __init__(self, run: Run, call: Callable[[], Awaitable[Any]]) -> None:
         self._run = run
@@ -59,6 +60,14 @@ class StepOwner(Owner):
     @threads.setter
     def threads(self, threads: set[object] | None) -> None:
         self._run.threads = threads
+
+    @property
+    def asked_for_lock(self) -> bool:
+        return self._run.asked_for_lock
+
+    @asked_for_lock.setter
+    def asked_for_lock(self, has_asked: bool) -> None:
+        self._run.asked_for_lock = has_asked
 
     @property
     def losses(self) -> int:
@@ -85,7 +94,9 @@ class StepOwner(Owner):
         return Run.for_this_thread(cast(Run, self))
 
     def try_lock(self, gate: Gate) -> Awaitable[Slot]:
-        return self._run.try_lock(gate)
+        if gate.id in self._run.layer_locks:
+            return self._run.try_lock(gate)
+        return self._run.services.locks.take(self, gate)
 
     def cost_is_over_override(self, message: str) -> Exception:
         return self._run.cost_is_over_override(message)
@@ -99,6 +110,8 @@ class StepOwner(Owner):
         if self.prepaid is self._run.prepaid:
             self.prepaid = None
         super().release_all()
+        for lock in self.locks:
+            lock.release()
 
     def held_at(self, gate: Gate) -> int:
         return sum(slot.cost for slot in self.slots if slot and slot.gate.id == gate.id)
@@ -140,29 +153,31 @@ class StepOwner(Owner):
             self._run.redeemed += self.redeemed
 
     async def _call_function(self, _job: Job) -> Any:
-        await self._confirm_grants()
-        self.start()
+        # The worker stops a run whose locks are in doubt, so the run must know of these.
+        holds_lock = self.holds_lock
+        self._run.steps_with_locks += holds_lock
         try:
+            await self._confirm_grants()
+            self.start()
             self._result = await self._call()
         except BaseException as error:
             self._error = error
-            if self.threads is not None and self.holds_lock:
+            if holds_lock and self.threads is not None and isinstance(error, asyncio.CancelledError):
                 await outlast(self.threads)
             raise
+        finally:
+            self._run.steps_with_locks -= holds_lock
         return self._result
 
     async def _confirm_grants(self) -> None:
         """Whoever granted its slots must still be trusted, and must be able to stop the run if it no longer is."""
         await self.wait_until_allowed()
-        locks = [slot for slot in self.slots if slot and slot.gate.is_lock]
         if self._callers is None:
-            if locks:
-                self._run.slots = (*(slot for slot in self._run.slots if slot or not slot.gate.is_lock), *locks)
             if self.slots:
                 await self._run.confirm_grants()
         elif not self._callers.is_trusted:
             raise Return("its worker may have been given up for dead, and its limits and locks with it")
-        elif locks:
+        elif self.holds_lock:
             self._callers.lock_holders.add(self)
 
 

@@ -78,6 +78,8 @@ class Run(Owner):
     """The steps package keeps its record of this run here."""
     kept_locks: frozenset[int] = frozenset()
     """The ids of the gates that the job itself holds, since it was suspended while it held them."""
+    steps_with_locks = 0
+    """How many of its steps hold locks of their own just now."""
     is_being_buried = False
 
     # The executor sets these. While the run is interruptible, an interruption cancels its task.
@@ -158,7 +160,7 @@ class Run(Owner):
     @property
     def holds_lock(self) -> bool:
         """The turn of an order key counts, since it too passes on if the worker is given up for dead."""
-        return self.is_ordered or super().holds_lock
+        return self.is_ordered or self.steps_with_locks > 0 or super().holds_lock
 
     @property
     def layer_locks(self) -> set[int]:

@@ -137,6 +137,32 @@ LOCKS = {
 }
 
 
+class Contending(Job):
+    lock: str
+
+    async def handle(self):
+        calls = [steps.run(f"{n}", self.call, middleware=[LOCKS[self.lock]]) for n in range(4)]
+        await asyncio.gather(*calls, self.late_branch())
+
+    async def late_branch(self):
+        await steps.run("pause", asyncio.sleep, 0.05)
+        await asyncio.gather(
+            steps.run("late", self.call, middleware=[LOCKS[self.lock]]), steps.call("child", Locked("child", self.lock))
+        )
+
+    async def call(self):
+        events.append(1)
+        await asyncio.sleep(0.2)
+        events.append(-1)
+
+
+@pytest.mark.parametrize("lock", ["waiting row", "waiting advisory"])
+async def test_a_lock_of_one_step_excludes_its_siblings_and_is_not_the_jobs(app, lock):
+    async with app.worker():
+        await (await Contending(lock).dispatch()).result(60)
+    assert [event for event in events if event in (1, -1)] == [1, -1] * 5
+
+
 class Locked(Job):
     label: str
     lock: str = ""

@@ -42,6 +42,11 @@ BEGIN
     END IF;
 END $$;
 
+-- Behind a pooler, the server's default isolation may apply. A statement then cannot see what was committed since its
+-- transaction began.
+CREATE FUNCTION queuety.has_fixed_snapshot() RETURNS boolean
+LANGUAGE sql STABLE AS $$ SELECT current_setting('transaction_isolation') <> 'read committed' $$;
+
 -- Lets go of those of these jobs that are suspended, and have a wait that is over.
 CREATE FUNCTION queuety.resume(jobs bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
@@ -49,7 +54,7 @@ DECLARE
     ready bigint[];
     names text[];
 BEGIN
-    IF queuety.is_using_outbox() THEN
+    IF queuety.is_using_outbox() OR (queuety.has_fixed_snapshot() AND pg_trigger_depth() > 0) THEN
         PERFORM queuety.follow_up_later(jobs);
         RETURN;
     END IF;
@@ -105,6 +110,8 @@ END $$;
 CREATE FUNCTION queuety.follow_up(jobs bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     PERFORM queuety.resume(jobs), queuety.cancel_children(jobs);
+    -- If one of the jobs has been suspended unseen, this fails the transaction, and the word stays in the outbox.
+    PERFORM FROM queuety.live WHERE queuety.has_fixed_snapshot() AND id = ANY (jobs) FOR UPDATE SKIP LOCKED;
     -- A signal may be committed after its job has been pruned.
     DELETE FROM queuety.signals s USING unnest(jobs) w(job)
     WHERE s.job BETWEEN w.job AND w.job AND (SELECT id FROM queuety.stored_jobs WHERE id = w.job LIMIT 1) IS NULL;
