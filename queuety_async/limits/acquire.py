@@ -194,12 +194,11 @@ class Permit(Owner):
         while self._guards:
             if self._callers.is_closed:
                 raise ConfigurationError(CLOSED)
-            passage = Passage(self._guards, self, None)
+            passage, refused_at = Passage(self._guards, self, None), None
             try:
                 await (passage.__aenter__() if deadline is None else self._enter_by(deadline, passage))
             except Wait as wait:
-                if not self._drop_guards(nesting.trials_under_way(cast("Owner | None", self._job))):
-                    await self._wait_for(wait.gate, deadline)
+                refused_at = wait.gate
             except Defer:
                 pass  # A lock had expired before it could be used.
             else:
@@ -207,6 +206,8 @@ class Permit(Owner):
                     self._passage = passage
                     return
                 await passage.__aexit__(Defer, Defer(), None)
+            if refused_at and not self._drop_guards(nesting.trials_around(self, cast("Owner | None", self._job))):
+                await self._wait_for(refused_at, deadline)
             self.start_callbacks = self.needs = ()
 
     async def _enter_by(self, deadline: float, passage: Passage) -> None:
@@ -216,9 +217,9 @@ class Permit(Owner):
     async def _wait_for(self, gate: Gate, deadline: float | None) -> None:
         line = Line.of(secrets.randbits(63), 0, gate, needs_of(self, gate))
         self.release_all()
-        nesting.check_own_locks(self.task, line.needs)
         if deadline is not None and deadline <= asyncio.get_running_loop().time():
             raise self._timed_out(gate)
+        nesting.check_own_locks(self, self.task, line.needs)
         tenant, job = (CALLERS, None) if self._job is None else (self._job.tenant, self._job.id)
         async with self._until(deadline, gate):
             self.prepaid = await self._callers.wait_in_line(line.parking(self.priority, tenant), job)

@@ -27,6 +27,11 @@ def _open_blocks() -> list[tuple[object, Owner]]:
     return [block for block in _blocks.get() or () if not block[1].is_over]
 
 
+def _blocks_around(permit: Owner) -> list[tuple[object, Owner]]:
+    """Another app's gates may have the same ids, and be other gates."""
+    return [block for block in _open_blocks() if block[1].limiter is permit.limiter]
+
+
 def locks_of(job: Owner) -> set[int]:
     """The ids of the locks and concurrency limits that a job's middleware holds."""
     return job.layer_locks if job.started else {slot.gate.id for slot in job.slots if slot and slot.gate.is_lock}
@@ -40,20 +45,20 @@ def slot_to_borrow(job: Owner, gate: Gate, task: object) -> anyio.CapacityLimite
     return slot
 
 
-def check_own_locks(task: object, needs: Sequence[Need]) -> None:
+def check_own_locks(permit: Owner, task: object, needs: Sequence[Need]) -> None:
     """Raises `RuntimeError` if the outer blocks of `task` leave no room for these needs."""
-    slots = [slot for other, permit in _open_blocks() if other is task for slot in permit.slots if slot]
+    slots = [slot for other, outer in _blocks_around(permit) if other is task for slot in outer.slots if slot]
     for gate, cost in needs:
         if gate.is_lock and sum(slot.cost for slot in slots if slot.gate.id == gate.id) + cost > (gate.limit or 0):
             raise _would_wait_for_itself(gate)
 
 
-def trials_under_way(job: Owner | None) -> set[int]:
+def trials_around(permit: Owner, job: Owner | None) -> set[int]:
     """The ids of the throttles and breakers that have let in the job, or an outer block.
 
     That may be the one trial call that they allow, and then nothing inside it could pass them until it had ended.
     """
-    owners = [permit for _, permit in _open_blocks()] + ([] if job is None else [job])
+    owners = [outer for _, outer in _blocks_around(permit)] + ([] if job is None else [job])
     gates = [slot.gate for owner in owners for slot in owner.slots if slot]
     return {gate.id for gate in gates if gate.decay is not None or (gate.policy and gate.limit is None)}
 

@@ -178,6 +178,7 @@ async def test_a_nested_block_is_told_that_it_would_wait_for_itself(app):
     async with acquire(pair := ConcurrencyLimited(2, "k")), acquire(pair):
         with pytest.raises(RuntimeError, match="wait for itself"):
             await passes(pair, timeout=None)
+        assert not await passes(pair, timeout=0)
 
 
 async def test_closing_the_app_ends_its_callers(app):
