@@ -186,7 +186,7 @@ class Model:
         first = len(self.runs)
 
         async def has_enough():
-            return sum(run.job.group.startswith("shared") for run in self.runs[first:]) >= 60
+            return sum(run.job.group.startswith("shared") for run in self.runs[first:]) >= 90
 
         await self._watch_until(has_enough)
         starts = Counter(run.job.group for run in self.runs[first:])
@@ -225,9 +225,10 @@ class Model:
         return [tuple(row) for row in await sql(self.app, waiting)]
 
     async def _judge_visitors(self):
-        jobs, tenants = [*self._stranded(), *self._visitors()], [*self.backlogs, "other"]
-        refs = {(await job.dispatch(**self._options(self.rng.choice(tenants)))): job for job in jobs}
-        refs = {ref: job for ref, job in refs.items() if job.group == "visitor"}
+        tenants = [*self.backlogs, "other"]
+        for job in self._stranded():
+            await self.app.dispatch_many([job] * 3, **self._options(self.rng.choice(tenants)))
+        refs = {(await job.dispatch(**self._options(self.rng.choice(tenants)))): job for job in self._visitors()}
         cancelled = {ref for ref in self.rng.sample(list(refs)[:-2], 2) if await ref.cancel()}
 
         async def all_have_ended():

@@ -335,3 +335,14 @@ async def test_two_guards_on_one_gate_never_ask_for_more_than_can_fit(app, state
     async with app.worker():
         await app.dispatch_many([Limited()] * 3)
         await has_counts(app, timeout=10, completed=3)
+
+
+async def test_backlogs_that_are_served_together_get_equal_shares_of_a_window(app, state):
+    state.layers = lambda job: [RateLimited(7, 0.1, "api"), ConcurrencyLimited(100, job.tag)]
+    await app.dispatch_many([Limited(tag) for tag in "abc" * 500])
+    async with app.worker(concurrency=500):
+        await all_claimed(app)
+        state.starts.clear()
+        await eventually(lambda: len(state.starts) >= 150)
+    shares = [state.starts[:150].count(tag) for tag in "abc"]
+    assert max(shares) - min(shares) <= 8, shares

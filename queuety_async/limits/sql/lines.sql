@@ -58,6 +58,7 @@ END $$;
 -- and by what it has been served beyond the job that earned its last turn. So tenants share a gate equally, by cost,
 -- however many lines each has, and a tenant's lines share what it gets. A line that joins, which has no surcharge,
 -- starts at the gate's turn. One that has fallen behind that may catch up by as much as the gate's capacity.
+-- Of a tenant's lines that were served together, those that got the least go first next time.
 CREATE FUNCTION queuety.send_to_back(ids bigint[], surcharges bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE queuety.lines SET turn = next.turn
@@ -66,7 +67,7 @@ BEGIN
                           (SELECT max(turn) FROM queuety.lines
                            WHERE gate = (l).gate AND priority = (l).priority AND tenant = (l).tenant))
                  + sum(coalesce(surcharge, 0) + greatest(queuety.cost_of(l), 1))
-                   OVER (PARTITION BY (l).gate, (l).priority, (l).tenant ORDER BY n) AS turn
+                   OVER (PARTITION BY (l).gate, (l).priority, (l).tenant ORDER BY coalesce(surcharge, 0), n) AS turn
           FROM unnest(ids, surcharges) WITH ORDINALITY w(id, surcharge, n), queuety.find_line(w.id),
                queuety.find_gate((l).gate)) next
     WHERE lines.id BETWEEN next.id AND next.id;
