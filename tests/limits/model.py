@@ -182,7 +182,7 @@ class Model:
             await asyncio.sleep(0.1)
 
     async def _judge_turns(self):
-        """Tenants share by cost. Without tenants, a turn may be anything from equal costs to equal counts."""
+        """Tenants share by cost. Without tenants, backlogs only take turns, and one whose worker is full loses some."""
         first = len(self.runs)
 
         async def has_enough():
@@ -192,7 +192,7 @@ class Model:
         starts = Counter(run.job.group for run in self.runs[first:])
         counts = [starts[f"shared {n}"] for n in range(3)]
         costs = [count * self.backlogs[f"shared {n}"]["shared"] for n, count in enumerate(counts)]
-        if min(costs) < 0.5 * max(costs if self.has_tenants else counts):
+        if min(costs) < (0.5 * max(costs) if self.has_tenants else 0.15 * max(counts)):
             raise Violation(f"rule 4: the backlogs started {counts} jobs at their shared limit, which cost {costs}")
         self._judge_ages(first)
 

@@ -346,3 +346,15 @@ async def test_backlogs_that_are_served_together_get_equal_shares_of_a_window(ap
         await eventually(lambda: len(state.starts) >= 150)
     shares = [state.starts[:150].count(tag) for tag in "abc"]
     assert max(shares) - min(shares) <= 8, shares
+
+
+async def test_backlogs_on_different_workers_take_turns_at_a_window(app, state):
+    state.layers = lambda job: [RateLimited(6, 0.1, "api"), ConcurrencyLimited(100, job.tag)]
+    for tag, queue in ("a", "north"), ("b", "north"), ("c", "south"):
+        await app.dispatch_many([Limited(tag)] * 500, queue=queue)
+    async with app.worker(["north"], 500), app.worker(["south"], 500):
+        await all_claimed(app)
+        state.starts.clear()
+        await eventually(lambda: len(state.starts) >= 150)
+    shares = [state.starts[:150].count(tag) for tag in "abc"]
+    assert min(shares) >= 0.2 * max(shares), shares
