@@ -80,6 +80,6 @@ async def test_several_processes_drain_and_log_nothing_but_json(app, cli):
     assert len({record["pid"] for record in records}) == 2
     outcomes = {(r["job_id"], r["attempt"]): r for r in records if "outcome" in r}
     assert outcomes[echo.id, 1].items() >= {"outcome": "completed", "job_name": "cli.Echo", "level": "info"}.items()
-    assert "ValueError: boom" in outcomes[flaky.id, 2]["message"]
+    assert "ValueError: boom" in outcomes[flaky.id, 2]["exception"]
     (own,) = [record for record in records if record["logger"] == "shop"]
     assert (own["message"], own["order"]) == ("echo two\nlines", 7)
