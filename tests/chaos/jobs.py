@@ -16,10 +16,11 @@ from queuety_async.middleware import (
     WithoutOverlapping,
 )
 
+from . import steps  # noqa: F401 (the workers run its jobs too)
 from .record import note
 
 app = Queuety()
-app.observers.append(lambda run, outcome, _: run.job and note("outcome", run, outcome.kind))
+app.observers.append(lambda run, outcome, _: isinstance(run.job, Work) and note("outcome", run, outcome.kind))
 
 BUSY_FOR = 4
 

@@ -10,13 +10,18 @@ import msgspec
 
 
 @cache
-def _file():
-    return os.open(f"{os.environ['CHAOS_RECORD']}/{os.getpid()}.record", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+def _file(suffix):
+    return os.open(f"{os.environ['CHAOS_RECORD']}/{os.getpid()}.{suffix}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+
+def append(suffix, entry):
+    """The write is unbuffered, so that it survives a SIGKILL."""
+    os.write(_file(suffix), msgspec.json.encode(entry) + b"\n")
 
 
 def note(field, run, value):
-    """Set one field of a `Run`. The write is unbuffered, so that it survives a SIGKILL."""
-    os.write(_file(), msgspec.json.encode((run.job.n, run.claim, run.attempt, field, value)) + b"\n")
+    """Set one field of a `Run`."""
+    append("record", (run.job.n, run.claim, run.attempt, field, value))
 
 
 class Run(msgspec.Struct, gc=False):

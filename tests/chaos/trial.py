@@ -9,7 +9,7 @@ from queuety_async.flows import recent_flows
 from queuety_async.limits.lease import LEASE
 from tests.rig import Server
 
-from . import judge, judge_flows, judge_order, sabotage
+from . import judge, judge_flows, judge_order, sabotage, steps
 from .fleet import fleet
 from .mix import Mix
 from .record import read_runs
@@ -20,7 +20,7 @@ MIN_SECONDS = 10
 ROWS = """
     SELECT (payload ->> 'n')::int AS n, status, reason, claims, attempts, result::text::int,
            jsonb_array_length(errors) AS errors
-    FROM queuety.jobs"""
+    FROM queuety.jobs WHERE payload ->> 'n' IS NOT NULL"""
 LEAKS = """
     SELECT format('%s %s is still held by %s', kind, key, holders) FROM queuety.gates WHERE held <> 0
     UNION ALL SELECT format('caller %s still has a line', caller) FROM queuety.lines WHERE caller IS NOT NULL"""
@@ -37,6 +37,7 @@ async def trial(seed, total, without, patience, folder):
             async with fleet(app, server, folder) as (seats, processes):
                 mix, storm = Mix(seed, rate), Storm(seed, app, server, seats, long=total / rate > 2 * MIN_SECONDS)
                 async with asyncio.TaskGroup() as tasks:
+                    cancelled = tasks.create_task(steps.dispatch(app, seed, total / rate))
                     await storm.rage(tasks.create_task(mix.dispatch(app, total)))
                 calm_since = time.monotonic()
                 await _drain(app, patience)
@@ -46,6 +47,7 @@ async def trial(seed, total, without, patience, folder):
             rows = defaultdict(list)
             for row in await insist(app, ROWS):
                 rows[row["n"]].append(row)
+            step_rows = await insist(app, steps.ROWS)
             flows = {info.id: info for info in await recent_flows(app, limit=2 * total)}
         (folder / "postgres.log").write_text(server.log)
     (folder / "faults.log").write_text("".join(f"{fault}\n" for fault in storm.faults))
@@ -53,13 +55,16 @@ async def trial(seed, total, without, patience, folder):
     evidence = judge.Evidence(mix.sent, dict(rows), dict(read_runs(folder)), storm.faults, flows)
     checks = judge.CHECKS + judge_flows.CHECKS + judge_order.CHECKS
     breaches = {check.__name__: list(check(evidence)) for check in checks}
+    with_steps, step_breaches = steps.judge(steps.read_events(folder), step_rows, cancelled.result())
+    breaches |= step_breaches
     breaches["nothing_leaked"] = leaks
     breaches["workers_unharmed"] = [
         *storm.complaints,
         *(f"worker {pid} had stopped by itself" for pid in stopped),
         *(f"{p.log_path.name} has an unexpected error" for p in processes if " CRITICAL " in p.log),
     ]
-    return _summary(evidence, draining), {check: lines for check, lines in breaches.items() if lines}
+    summary = _summary(evidence, draining) | {"with steps": with_steps}
+    return summary, {check: lines for check, lines in breaches.items() if lines}
 
 
 async def _drain(app, patience):
