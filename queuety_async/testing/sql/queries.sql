@@ -28,7 +28,8 @@ SELECT (array_agg(format('%s #%s (%s)', name, id, concat_ws(': ', status, (
            WHEN place = 'steps' THEN queuety.seconds(wake_at) - now END))
 FROM queuety.live, clock,
      LATERAL (SELECT EXISTS (SELECT FROM queuety.outbox o WHERE o.order_key = live.order_key)
-                     OR (place = 'steps' AND EXISTS (SELECT FROM queuety.outbox WHERE topic = 'steps'))) word(is_unannounced)
+                     OR (place = 'steps' AND EXISTS (SELECT FROM queuety.outbox WHERE topic = 'steps'))
+     ) word(is_unannounced)
 WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2)) AND queue NOT IN (SELECT queue FROM queuety.paused)
   AND (status <> 'waiting' OR place = 'line' OR is_unannounced OR expires_at IS NOT NULL
        OR (place = 'steps' AND EXISTS (
