@@ -15,6 +15,7 @@ import anyio
 
 from . import hosting
 from .blocking.views import BlockingContext
+from .client.announcer import Announcer
 from .client.client import Client
 from .client.ref import JobRef
 from .client.results import ResultWaiter
@@ -143,6 +144,10 @@ class Queuety(Openable[_Parts]):
     @property
     def db(self) -> Database:
         return self.client.db
+
+    @property
+    def announcer(self) -> Announcer:
+        return self.client.announcer
 
     @property
     def results(self) -> ResultWaiter:

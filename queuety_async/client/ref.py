@@ -17,7 +17,7 @@ from ..core.job import registry, result_type
 from ..core.payload import decode_value, encode_value
 from ..postgres import callers
 from ..postgres.database import Database
-from .client import Client
+from .announcer import Announcer
 from .results import ResultWaiter
 
 R = TypeVar("R", covariant=True)
@@ -32,7 +32,7 @@ class Source(Protocol):
     """The parts of an app that a ref reads from. They raise `ConfigurationError` while the app is closed."""
 
     @property
-    def client(self) -> Client: ...
+    def announcer(self) -> Announcer: ...
 
     @property
     def db(self) -> Database: ...
@@ -111,17 +111,17 @@ class JobRef(Generic[R]):
         With `connection`, the signal is sent in that connection's transaction. Returns false if the job already has a
         signal of this name, which stands. Raises `JobFinished`, `JobNotFound`, and `PayloadError` for a bad value.
         """
-        client, arguments = self._app.client, (self.id, name_of("a signal's name", name), encode_value(value))
+        db, arguments = self._app.db, (self.id, name_of("a signal's name", name), encode_value(value))
         if connection is None:
-            (row,) = await client.db.fetch("signal", *arguments)
+            (row,) = await db.fetch("signal", *arguments)
         else:
-            row = await callers.fetch_row(connection, client.db.sql["signal"], *arguments)
+            row = await callers.fetch_row(connection, db.sql["signal"], *arguments)
         status, is_first, transaction = row
         if status is None:
             raise self._not_found()
         if is_first is None:
             raise JobFinished(f"the signal {name!r} cannot reach job {self.id}, which has ended as {status}")
-        client.announcer.follow(transaction)
+        self._app.announcer.follow(transaction)
         return bool(is_first)
 
     def result_sync(self, timeout: Duration | None = None) -> R:

@@ -54,7 +54,7 @@ async def run(
     """
     if not callable(fn):
         raise TypeError(f"the step {name!r} needs a function and its arguments, as in run(name, fn, 1), not {fn!r}")
-    if not isinstance(middleware, list | tuple):
+    if not isinstance(middleware, (list, tuple)):
         raise TypeError(f"middleware must be a list, not {middleware!r}")
     for layer in middleware:
         entry_of(layer)

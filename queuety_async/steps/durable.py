@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -14,16 +14,13 @@ from ..client.ref import result_of
 from ..core.errors import Bury, DatabaseError, Defer, Return, Superseded, deciding, is_failure
 from ..core.job import Middleware
 from ..core.payload import decode_value
-from ..limits.limiter import Need
-from ..limits.wire import to_json
 from ..worker.run import Run, Suspend
 from ..worker.wire import Checkpoint, WaitState
 from . import functions
 from .children import columns_of
 from .journal import MAX_CHILDREN, MAX_STEPS, Journal, timed_out
-from .layers import Parked, run_within
-from .locks import locks_to_keep
-from .suspension import Suspender
+from .layers import run_within
+from .suspension import Blocked, Suspender
 
 # To come back from a suspension, a job replays its steps. So the more it has, the longer it would rather wait in
 # place, which keeps the replays to a small share of its time. It only does so early within its time limits.
@@ -35,35 +32,23 @@ _Stored = tuple[str, str, str | None]
 """A step's kind, status and result."""
 
 
-class _Blocked(Exception):
-    """A step cannot go on in this run."""
-
-    def __init__(self, cause: Defer) -> None:
-        self.cause = cause
-
-
 class DurableJournal(Journal):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self._run = run
         self._write = run.services.checkpoints.write
-        self._suspender = Suspender(run, self._prepare_to_suspend)
+        self._suspender = Suspender(run)
         self._stored: dict[str, _Stored] = {}
         self._is_loaded = not run.details.has_steps
         self._loading = None if self._is_loaded else asyncio.Lock()
         self._children = 0
-        self._needs: dict[Defer, list[Need]] = {}
-        run.on_start(self._start_again)
+        if run.layers:
+            _forget_names_on_start(run, self.used_names)
 
-    def _start_again(self) -> None:
-        """A middleware has called the handler once more, which replays it."""
-        self.used_names.clear()
-        self._run.on_start(self._start_again)
-
-    async def run(
+    def run(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], layers: Sequence[Middleware]
-    ) -> Any:
-        return await self._step(name, "run", self._call, function, args, layers)
+    ) -> Awaitable[Any]:
+        return self._step(name, "run", self._call, function, args, layers)
 
     async def sleep(self, name: str, seconds: float) -> None:
         await self._step(name, "sleep", self._sleep, seconds)
@@ -83,8 +68,8 @@ class DurableJournal(Journal):
                     await self._load()
                 self._check(name, kind)
                 return await work(name, *args)
-        except _Blocked as blocked:
-            cause = blocked.cause
+        except Blocked as raised:
+            blocked = raised
         except BaseException:
             if name not in self._stored:
                 self.used_names.discard(name)  # The handler may try it again.
@@ -93,7 +78,7 @@ class DurableJournal(Journal):
             raise RuntimeError(
                 f"the step {name!r} has to wait, which a job cannot do in failed(): dispatch another job"
             )
-        await self._suspender.block(cause)
+        await self._suspender.block(blocked)
 
     def _check(self, name: str, kind: str) -> None:
         if self._run.completing:
@@ -119,7 +104,7 @@ class DurableJournal(Journal):
         except DatabaseError as error:
             if (error.sqlstate or "").startswith(("22", "54")):
                 raise
-            raise _Blocked(Defer(1, f"its steps could not be reached: {error}")) from error
+            raise Blocked(Defer(1, f"its steps could not be reached: {error}")) from error
 
     async def _store(self, name: str, kind: str, result: str | None, seconds: float | None) -> WaitState | None:
         run = self._run
@@ -128,10 +113,10 @@ class DurableJournal(Journal):
         except Superseded:
             raise self._superseded() from None
 
-    def _superseded(self) -> _Blocked:
+    def _superseded(self) -> Blocked:
         """The steps in flight are stopped too, since none of them could be stored."""
         self._run.interrupt(cause := Return("the job is no longer this worker's"))
-        return _Blocked(cause)
+        return Blocked(cause)
 
     async def _call(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], layers: Sequence[Middleware]
@@ -142,12 +127,9 @@ class DurableJournal(Journal):
         began, call = monotonic(), partial(functions.call, name, function, args, is_async)
         try:
             value = await (run_within(self._run, layers, call, self._patience) if layers else call())
-        except Parked as parked:
-            self._needs[parked.cause] = parked.needs
-            raise _Blocked(parked.cause) from None
         except Exception as error:
             if isinstance(signal := deciding(error), Defer) and not is_failure(signal):
-                raise _Blocked(signal) from None
+                raise Blocked(signal) from None
             raise
         text = functions.encode_result(name, value, kind)
         # From here on the result may be stored, even if this task is cancelled.
@@ -184,19 +166,19 @@ class DurableJournal(Journal):
     async def _sleep(self, name: str, seconds: float) -> None:
         while (state := await self._look(name, "sleep", seconds)).status == "waiting":
             if state.due_in is None or state.due_in > self._patience():
-                raise _Blocked(Suspend(f"sleeps in the step {name!r}"))
+                raise Blocked(Suspend(f"sleeps in the step {name!r}"))
             await asyncio.sleep(state.due_in)
 
     async def _wait_for(self, name: str, timeout: float | None) -> Any:
         state = await self._look(name, "signal", timeout)
         if state.status == "waiting":
-            raise _Blocked(Suspend(f"waits for the signal {name!r}"))
+            raise Blocked(Suspend(f"waits for the signal {name!r}"))
         if state.status == "timed out":
             raise timed_out(name)
         return decode_value(Any, state.result or "null")
 
     async def _gather(self, name: str, jobs: list[Any]) -> list[Any]:
-        waiting = _Blocked(Suspend(f"waits for its children in the step {name!r}"))
+        waiting = Blocked(Suspend(f"waits for its children in the step {name!r}"))
         if name not in self._stored and jobs:
             await self._start_children(name, jobs)
             raise waiting
@@ -218,15 +200,8 @@ class DurableJournal(Journal):
             raise self._superseded()
         self._stored[name] = "children", "waiting", None
 
-    async def _prepare_to_suspend(self, cause: Defer) -> Defer:
-        run = self._run
-        while (locks := locks_to_keep(run)) and not (run.interruptions or run.is_over):
-            try:
-                await self._fetch("keep_locks", run.id, run.claim, to_json(locks))
-            except (_Blocked, DatabaseError):
-                await asyncio.sleep(0.2)  # If the outage lasts, the worker stops every run that holds a lock.
-            else:
-                run.kept_locks |= {lock.id for lock in locks}
-        if cause in self._needs:
-            run.last_needs = self._needs[cause]
-        return cause
+
+def _forget_names_on_start(run: Run, names: set[str]) -> None:
+    """A middleware may call the handler once more in the same run, which replays it."""
+    names.clear()
+    run.on_start(partial(_forget_names_on_start, run, names))

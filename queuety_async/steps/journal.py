@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ..core.checks import name_of
@@ -28,9 +28,9 @@ class Journal(ABC):
         self.used_names.add(name)
 
     @abstractmethod
-    async def run(
+    def run(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], layers: Sequence[Middleware]
-    ) -> Any: ...
+    ) -> Awaitable[Any]: ...
 
     @abstractmethod
     async def sleep(self, name: str, seconds: float) -> None: ...

@@ -23,17 +23,11 @@ from ..limits.owner import Owner
 from ..middleware.pipeline import Pipeline
 from ..worker.run import Run, Suspend
 from ..worker.threads import outlast
+from .locks import callers_of
+from .suspension import Blocked
 
 _NO_RESULT = object()
 _turns: WeakKeyDictionary[Run, asyncio.Lock] = WeakKeyDictionary()
-
-
-class Parked(Exception):
-    """A step has to wait at a gate, in its job's line. `needs` is what the job must be granted for it."""
-
-    def __init__(self, cause: Wait | Suspend, needs: list[Need]) -> None:
-        self.cause = cause
-        self.needs = needs
 
 
 class StepOwner(Owner):
@@ -184,7 +178,7 @@ class StepOwner(Owner):
 async def run_within(
     run: Run, layers: Sequence[Middleware], call: Callable[[], Awaitable[Any]], patience: Callable[[], float]
 ) -> Any:
-    """Return what `call` does. At a limit it waits in place for `patience()` seconds, and then raises `Parked`."""
+    """Return what `call` does. At a limit it waits in place for `patience()` seconds, and then raises `Blocked`."""
     job = cast(Job, run.job)
     if held := run.layer_locks:
         # A step would wait for ever at a lock that its job's middleware holds. So such steps take turns with that.
@@ -202,13 +196,9 @@ async def run_within(
                 raise
         needs = needs_of(owner, wait.gate)
         if owner.started:
-            raise Parked(wait, needs)
+            raise Blocked(wait, needs)
         # Under a rate limit that its job has too, each run would use up the room before it got to this step.
         is_shared = any(gate.window and gate.limit and gate.id == its.id for gate, _ in needs for its, _ in run.needs)
         owner = StepOwner(run, call)
         if not await owner.wait_in_place(wait.gate, needs, None if is_shared else began + patience() - monotonic()):
-            raise Parked(Suspend(str(wait.gate), wait.gate), needs)
-
-
-def callers_of(run: Run) -> Callers:
-    return cast(Callers, cast(Any, run.app).callers)
+            raise Blocked(Suspend(str(wait.gate), wait.gate), needs)

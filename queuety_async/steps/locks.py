@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
+from typing import Any, cast
+
+import msgspec
+
+from ..core.errors import DatabaseError
 from ..core.gates import Gate
 from ..limits.acquire import Permit
-from ..limits.wire import Definition
+from ..limits.callers import Callers
+from ..limits.wire import Definition, to_json
 from ..middleware import ConcurrencyLimited
 from ..worker.run import Run
-from .layers import callers_of
+
+
+def callers_of(run: Run) -> Callers:
+    return cast(Callers, cast(Any, run.app).callers)
 
 
 def exclusive_gates(run: Run) -> dict[int, Gate]:
@@ -21,9 +31,16 @@ def exclusive_gates(run: Run) -> dict[int, Gate]:
     }
 
 
-def locks_to_keep(run: Run) -> list[Definition]:
-    """Those that the job does not keep yet. A kept lock does not expire, since it outlasts every worker."""
-    locks = [Definition.of(gate) for id, gate in exclusive_gates(run).items() if id not in run.kept_locks]
-    for lock in locks:
-        lock.expires = None
-    return locks
+async def keep_locks(run: Run) -> None:
+    """Have the job itself hold the run's locks from now on. They do not expire, since they outlast every worker."""
+    while not (run.interruptions or run.is_over):
+        gates = [gate for id, gate in exclusive_gates(run).items() if id not in run.kept_locks]
+        if not gates:
+            return
+        locks = [msgspec.structs.replace(Definition.of(gate), expires=None) for gate in gates]
+        try:
+            await run.services.client.db.fetch("keep_locks", run.id, run.claim, to_json(locks))
+        except DatabaseError:
+            await asyncio.sleep(0.2)  # If the outage lasts, the worker stops every run that holds a lock.
+        else:
+            run.kept_locks |= {gate.id for gate in gates}

@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from typing import NoReturn
 
 from ..core.errors import Defer
+from ..limits.limiter import Need
 from ..worker.run import Run, Suspend
+from .locks import keep_locks
 
 # When a step ends, its branch has this many turns of the event loop in which to begin its next.
 QUIET_TURNS = 12
 
 
+class Blocked(Exception):
+    """A step cannot go on in this run. If it waits at a gate, `needs` is what its job must be granted for it."""
+
+    def __init__(self, cause: Defer, needs: Sequence[Need] = ()) -> None:
+        self.cause = cause
+        self.needs = needs
+
+    @property
+    def is_only_waiting(self) -> bool:
+        """Whether it waits for a time, a signal or children, as opposed to a limit or a deferral."""
+        return isinstance(self.cause, Suspend) and self.cause.gate is None
+
+
 class Suspender:
     """The run is interrupted, as it is for a timeout, so its job is suspended whatever the handler catches."""
 
-    def __init__(self, run: Run, prepare: Callable[[Defer], Awaitable[Defer]]) -> None:
-        """`prepare` is called last of all, and returns what to interrupt the run with."""
+    def __init__(self, run: Run) -> None:
         self._run = run
-        self._prepare = prepare
-        self._blocked: dict[asyncio.Future[None], Defer] = {}
+        self._blocked: dict[asyncio.Future[None], Blocked] = {}
         self._task: asyncio.Task[None] | None = None
         self._in_flight = 0
         self._changes = 0
@@ -35,10 +48,10 @@ class Suspender:
         self._in_flight -= 1
         self._note_change()
 
-    async def block(self, cause: Defer) -> NoReturn:
-        """Wait to be cancelled. If the handler does that first, as when it races two steps, the cause is withdrawn."""
+    async def block(self, step: Blocked) -> NoReturn:
+        """Wait to be cancelled. If the handler does that first, as when it races two steps, the job goes on."""
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._blocked[future] = cause
+        self._blocked[future] = step
         self._note_change()
         try:
             await future
@@ -58,21 +71,21 @@ class Suspender:
                 for _ in range(QUIET_TURNS):
                     await asyncio.sleep(0)
                 if self._is_unchanged(changes):
-                    cause = await self._prepare(self._cause())
-                    if self._is_unchanged(changes):
-                        return self._interrupt(cause)
+                    await keep_locks(self._run)
+                if self._is_unchanged(changes):
+                    return self._interrupt()
         finally:
             self._task = None
 
     def _is_unchanged(self, changes: int) -> bool:
         return self._changes == changes and not self._in_flight and not all(f.done() for f in self._blocked)
 
-    def _cause(self) -> Defer:
+    def _interrupt(self) -> None:
         """A limit or a deferral comes first. The job looks at its other waits again when it is back from that."""
-        causes = [cause for future, cause in self._blocked.items() if not future.done()]
-        return next((cause for cause in causes if not isinstance(cause, Suspend) or cause.gate), causes[0])
-
-    def _interrupt(self, cause: Defer) -> None:
-        self._run.interrupt(cause)
+        steps = [step for future, step in self._blocked.items() if not future.done()]
+        first = min(steps, key=lambda step: step.is_only_waiting)
+        if first.needs:
+            self._run.last_needs = first.needs
+        self._run.interrupt(first.cause)
         for future in self._blocked:
             future.cancel()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import asyncpg
+import msgspec
 
 from ..core.errors import DatabaseError, Superseded
 from .wire import Checkpoint, WaitState, WorkArguments, checkpoint_columns, read_checkpoint_answer
@@ -15,14 +15,16 @@ from .wire import Checkpoint, WaitState, WorkArguments, checkpoint_columns, read
 MAX_BATCH = 2000
 MAX_BATCH_BYTES = 8_000_000
 MAX_FAILURES = 4
+# More than this many go in two halves by turns, so that the server stores one while the jobs of the other go on.
+WORTH_HALVING = 200
 # These say that someone else was in the way, which is no fault of the checkpoint.
 _CONFLICTS = asyncpg.LockNotAvailableError.sqlstate, asyncpg.DeadlockDetectedError.sqlstate
 
 
-class Write(NamedTuple):
+class Write(msgspec.Struct):
     checkpoint: Checkpoint
     future: asyncio.Future[WaitState | None]
-    failures: int
+    failures: int = 0
 
 
 class Checkpoints:
@@ -33,6 +35,7 @@ class Checkpoints:
         self._loop = asyncio.get_running_loop()
         self._writes: deque[Write] = deque()
         self._batch_size = MAX_BATCH
+        self._just_stored = 0
 
     def write(self, checkpoint: Checkpoint) -> asyncio.Future[WaitState | None]:
         """The future is done once the checkpoint is durable, or else has `Superseded` or `DatabaseError`.
@@ -40,7 +43,7 @@ class Checkpoints:
         The checkpoint is stored even if the future is cancelled, since it may be the result of a costly call.
         """
         future = self._loop.create_future()
-        self._add(Write(checkpoint, future, 0))
+        self._add(Write(checkpoint, future))
         return future
 
     def _add(self, write: Write) -> None:
@@ -51,12 +54,14 @@ class Checkpoints:
     def take_batch(self, arguments: WorkArguments) -> list[Write]:
         """Fill in the checkpoints to write next. `answer` or `failed` must follow."""
         writes, size = self._writes, 0
+        if not writes:
+            return []
+        most = min(max((len(writes) + self._just_stored + 1) // 2, WORTH_HALVING), self._batch_size)
         batch: list[Write] = []
-        while writes and len(batch) < self._batch_size and size < MAX_BATCH_BYTES:
+        while writes and len(batch) < most and size < MAX_BATCH_BYTES:
             batch.append(write := writes.popleft())
             size += len(write.checkpoint.result or "")
-        if batch:
-            arguments.checkpoints = checkpoint_columns([write.checkpoint for write in batch])
+        arguments.checkpoints = checkpoint_columns([write.checkpoint for write in batch])
         if writes:
             self._send_soon()
         return batch
@@ -69,9 +74,14 @@ class Checkpoints:
         self._batch_size = min(self._batch_size * 2, MAX_BATCH)
         for position in answer.refused or ():
             _fail(batch[position - 1], Superseded("the job is no longer this worker's"))
-        for position, (_, future, _) in enumerate(batch, 1):
-            if not future.done():
-                future.set_result(answer.waits.get(position))
+        for position, write in enumerate(batch, 1):
+            if not write.future.done():
+                write.future.set_result(answer.waits.get(position))
+        self._just_stored = len(batch)
+        self._loop.call_soon(self._note_that_jobs_went_on)
+
+    def _note_that_jobs_went_on(self) -> None:
+        self._just_stored = 0
 
     def failed(self, batch: list[Write], error: Exception) -> None:
         sqlstate = getattr(error, "sqlstate", None)
@@ -84,11 +94,11 @@ class Checkpoints:
             self._send_soon()
 
     def _try_later(self, write: Write, error: Exception, *, is_at_fault: bool) -> None:
-        failures = write.failures + is_at_fault
-        if failures == MAX_FAILURES:
+        write.failures += is_at_fault
+        if write.failures == MAX_FAILURES:
             _fail(write, DatabaseError(f"the step {write.checkpoint.name!r} could not be stored: {error}"))
         else:
-            self._loop.call_later(0.05 if is_at_fault else 0.5, self._add, write._replace(failures=failures))
+            self._loop.call_later(0.05 if is_at_fault else 0.5, self._add, write)
 
 
 def _fail(write: Write, error: Exception) -> None:

@@ -98,7 +98,7 @@ class Details(msgspec.Struct, frozen=True, gc=False):
     """The id, kind and key of each lock that the job has kept from an earlier run."""
 
 
-class Checkpoint(NamedTuple):
+class Checkpoint(msgspec.Struct, gc=False):
     """A step to store. `seconds` is how long it took if its kind is "run", and else how long it may wait."""
 
     job: int
@@ -127,7 +127,15 @@ class CheckpointAnswer(msgspec.Struct):
 
 
 def checkpoint_columns(checkpoints: list[Checkpoint]) -> tuple[Any, ...]:
-    return tuple(map(list, zip(*checkpoints, strict=True)))
+    """Arrays of numbers go as text, which costs a fraction of what the driver spends on each of their items."""
+    jobs, claims, names, kinds, results, seconds = map(
+        list, zip(*map(msgspec.structs.astuple, checkpoints), strict=True)
+    )
+    return _array_text(jobs), _array_text(claims), names, kinds, results, _array_text(seconds)
+
+
+def _array_text(numbers: list[Any]) -> str:
+    return f"{{{msgspec.json.encode(numbers)[1:-1].decode()}}}"
 
 
 NO_DETAILS = Details()

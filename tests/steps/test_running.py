@@ -141,6 +141,24 @@ async def test_only_the_run_that_owns_the_job_can_store_a_step(app):
         assert (calls, (await ref.info()).steps) == (["returned"], [])
 
 
+async def twice(job, next):
+    await next(job)
+    return await next(job)
+
+
+class CalledTwice(Job, max_attempts=1):
+    def middleware(self):
+        return [twice]
+
+    async def handle(self):
+        return await steps.run("once", record, "once")
+
+
+async def test_a_middleware_that_calls_the_handler_again_replays_it(app):
+    async with app.worker():
+        assert (await (await CalledTwice().dispatch()).result(30), calls) == ("once", ["once"])
+
+
 class Named(Job, max_attempts=1):
     step: str
 

@@ -1,8 +1,9 @@
 -- Storing steps. Only the run that owns a job can store one, and every write can be sent again.
 
--- What a worker's runs have to store; see worker/checkpoints.py. Each array has an entry for each step.
+-- What a worker's runs have to store; see worker/checkpoints.py. Each field is an array, or the text of one, with
+-- an entry for each step.
 CREATE TYPE queuety.checkpoints AS (
-    jobs bigint[], claims int[], names text[], kinds text[], results text[], seconds float8[]
+    jobs text, claims text, names text[], kinds text[], results text[], seconds text
 );
 
 -- A job that has begun its steps no longer expires, and a debounced dispatch no longer merges with it.
@@ -27,15 +28,16 @@ END $$;
 
 -- Returns the positions of the steps whose runs no longer own their jobs, and of the steps that wait for something.
 -- The job's row needs no lock, since nobody takes a job from a worker while that worker's statement runs.
-CREATE FUNCTION queuety.insert_steps(c queuety.checkpoints, OUT refused int[], OUT waits int[]) LANGUAGE plpgsql AS $$
+CREATE FUNCTION queuety.insert_steps(c queuety.checkpoints, jobs bigint[], OUT refused int[], OUT waits int[])
+LANGUAGE plpgsql AS $$
 DECLARE
     first bigint[];
     spent bigint[];
 BEGIN
     WITH given AS MATERIALIZED (
         SELECT s.*, j.has_steps, j.has_spent
-        FROM (SELECT unnest(c.jobs), unnest(c.claims), unnest(c.names), unnest(c.kinds), unnest(c.results),
-                     unnest(c.seconds), generate_series(1, cardinality(c.jobs))) s(job, claim, name, kind, result, seconds, n)
+        FROM (SELECT unnest(jobs), unnest(c.claims::int[]), unnest(c.names), unnest(c.kinds), unnest(c.results),
+                     unnest(c.seconds::float8[]), generate_series(1, cardinality(jobs))) s(job, claim, name, kind, result, seconds, n)
         LEFT JOIN LATERAL (
             SELECT has_steps, queuety.has_spent_attempts(live) AS has_spent FROM queuety.live
             WHERE id = s.job AND claims = s.claim AND status = 'processing' LIMIT 1) j ON true
@@ -55,16 +57,18 @@ END $$;
 -- The part of work() that stores steps. An error here is only reported, so that the outcomes are still recorded.
 CREATE FUNCTION queuety.store_steps(c queuety.checkpoints) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
+    jobs bigint[] := c.jobs;
+    names text[] := c.names;
     stored record;
 BEGIN
-    stored := queuety.insert_steps(c);
+    stored := queuety.insert_steps(c, jobs);
     IF stored.waits IS NULL THEN
         RETURN json_build_object('refused', stored.refused);
     END IF;
-    PERFORM queuety.end_waits(array_agg(c.jobs[n]), array_agg(c.names[n])) FROM unnest(stored.waits) n;
+    PERFORM queuety.end_waits(array_agg(jobs[n]), array_agg(names[n])) FROM unnest(stored.waits) n;
     RETURN json_build_object('refused', stored.refused, 'waits', (
         SELECT json_object_agg(n, json_build_array(status, result, queuety.seconds(due_at) - queuety.seconds(clock_timestamp())))
-        FROM unnest(stored.waits) n, LATERAL (SELECT * FROM queuety.steps WHERE job = c.jobs[n] AND name = c.names[n] LIMIT 1) s));
+        FROM unnest(stored.waits) n, LATERAL (SELECT * FROM queuety.steps WHERE job = jobs[n] AND name = names[n] LIMIT 1) s));
 EXCEPTION WHEN OTHERS THEN
     RETURN json_build_object('error', SQLERRM, 'sqlstate', SQLSTATE);
 END $$;
