@@ -11,7 +11,7 @@ from queuety_async.middleware import CircuitBreaker, HonoursRetryAfter, RateLimi
 REQUESTS, TOKENS = 500, 200_000
 # A minute lasts this many seconds. A call reaches the API a moment after it starts, so the limits' window is longer.
 MINUTE = 6
-WINDOW = 1.01 * MINUTE
+WINDOW = MINUTE + 0.2
 
 
 @cache
