@@ -81,7 +81,8 @@ WITH clock AS (SELECT queuety.seconds(now()) AS now), waiting AS MATERIALIZED (
     SELECT l.gate AS id, sum(coalesce(j.n, (l.caller IS NOT NULL)::int))::bigint AS waiters
     FROM queuety.lines l
     LEFT JOIN (SELECT line, count(*) AS n FROM queuety.live
-               WHERE place = 'line' AND ($1::bigint IS NULL OR line = ANY (ARRAY(SELECT id FROM queuety.lines WHERE gate = $1)))
+               WHERE place = 'line'
+                 AND ($1::bigint IS NULL OR line = ANY (ARRAY(SELECT id FROM queuety.lines WHERE gate = $1)))
                GROUP BY line) j ON j.line = l.id
     GROUP BY l.gate
 ), current AS MATERIALIZED (

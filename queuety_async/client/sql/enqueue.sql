@@ -155,5 +155,6 @@ DECLARE
 BEGIN
     job := queuety.insert_job(s, payload, NULL, 0);
     sent := queuety.notify(
-        'workers', 'due', '[' || queuety.head(s.queue, s.priority, coalesce(s.tenant, ''), queuety.start_time(s), job) || ']');
+        'workers', 'due',
+        '[' || queuety.head(s.queue, s.priority, coalesce(s.tenant, ''), queuety.start_time(s), job) || ']');
 END $$;

@@ -37,9 +37,9 @@ BEGIN
             id, created_at, run_at, started_at, attempts, max_attempts, claims, priority, status, name, queue, payload,
             result, reason, errors, progress, trace, context, tenant, order_key, block_on_burial, retry_for, expires_at,
             deferrals, unique_key)
-        SELECT id, created_at, run_at, started_at, attempts, max_attempts, claims, priority, status, name, queue, payload,
-               result, reason, errors, progress, trace, context, tenant, order_key, block_on_burial, retry_for, expires_at,
-               deferrals, unique_key
+        SELECT id, created_at, run_at, started_at, attempts, max_attempts, claims, priority, status, name, queue,
+               payload, result, reason, errors, progress, trace, context, tenant, order_key, block_on_burial,
+               retry_for, expires_at, deferrals, unique_key
         FROM gone
     )
     SELECT coalesce(array_agg(id), '{}'), array_agg(order_key) FILTER (WHERE order_key IS NOT NULL),

@@ -11,8 +11,9 @@ BEGIN
             id, created_at, run_at, expires_at, max_attempts, claims, priority, name, queue, payload, errors, trace,
             context, tenant, order_key, block_on_burial, retry_for, unique_key, place, status)
         SELECT id, created_at, greatest(statement_timestamp(), CASE WHEN keep_times THEN run_at END),
-               CASE WHEN keep_times THEN expires_at END, max_attempts, claims, priority, name, queue, payload, errors, trace,
-               context, tenant, order_key, block_on_burial, retry_for, unique_key, queuety.first_place(order_key),
+               CASE WHEN keep_times THEN expires_at END, max_attempts, claims, priority, name, queue, payload, errors,
+               trace, context, tenant, order_key, block_on_burial, retry_for, unique_key,
+               queuety.first_place(order_key),
                queuety.status_in(queuety.first_place(order_key))
         FROM queuety.history h
         WHERE id = ANY (ids)

@@ -48,7 +48,8 @@ DECLARE
     f queuety.flows;
 BEGIN
     INSERT INTO queuety.flows (kind, name, allow_failures, total, stored, finished_at)
-    VALUES (flow_kind, flow_name, allows_failures, n, n, CASE WHEN n = 0 THEN statement_timestamp() END) RETURNING * INTO f;
+    VALUES (flow_kind, flow_name, allows_failures, n, n, CASE WHEN n = 0 THEN statement_timestamp() END)
+    RETURNING * INTO f;
     flow_id := f.id;
     IF flow_kind = 'chain' THEN
         ids := queuety.insert_jobs(settings::json, ends, payloads, 'chain', queuety.chain_reason(f.id));

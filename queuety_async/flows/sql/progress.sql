@@ -105,7 +105,8 @@ BEGIN
         SET stop_reason = coalesce(stop_reason, queuety.burial_reason(id, d.first_buried::text)),
             resumed = false, restore_from = NULL
         WHERE id = f.id RETURNING * INTO f;
-    ELSIF queuety.stops_at_burial(f) AND f.buried = 0 AND (d.buried < 0 OR f.resumed AND d.first_cancelled IS NOT NULL) THEN
+    ELSIF queuety.stops_at_burial(f) AND f.buried = 0
+          AND (d.buried < 0 OR f.resumed AND d.first_cancelled IS NOT NULL) THEN
         -- A job that was running at the burial may end as cancelled only after the retry. It comes back too.
         UPDATE queuety.flows
         SET resumed = true, restore_from = CASE WHEN resumed THEN least(restore_from, d.first_cancelled) ELSE 0 END

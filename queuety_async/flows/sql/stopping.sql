@@ -56,7 +56,8 @@ CREATE FUNCTION queuety.stopped_flows() RETURNS TABLE (flow bigint, why text) LA
     FROM queuety.flow_changes c, unnest(c.ids, c.statuses, c.spans) job(id, status, span), LATERAL (
         SELECT f.id FROM queuety.flow_spans s JOIN queuety.flows f ON f.id BETWEEN s.flow AND s.flow
         WHERE s.last_job = job.span AND s.callback IS NULL AND queuety.stops_at_burial(f) LIMIT 1) f
-    WHERE c.xact = pg_current_xact_id_if_assigned() AND c.ended AND 'buried' = ANY (c.statuses) AND job.status = 'buried'
+    WHERE c.xact = pg_current_xact_id_if_assigned() AND c.ended
+      AND 'buried' = ANY (c.statuses) AND job.status = 'buried'
 $$;
 
 -- Of the rows that a worker is about to claim, marks those of stopped flows, so that it cancels them without a start.
@@ -111,7 +112,8 @@ BEGIN
         WHERE f.id = ANY (ARRAY(SELECT flow FROM cancelled)) AND queuety.stops_at_burial(f)
           AND (f.restore_from IS NOT NULL OR EXISTS (
               SELECT FROM queuety.flow_spans s, LATERAL (
-                  SELECT FROM queuety.history WHERE status = 'buried' AND id BETWEEN s.first_job AND s.last_job LIMIT 1) j
+                  SELECT FROM queuety.history
+                  WHERE status = 'buried' AND id BETWEEN s.first_job AND s.last_job LIMIT 1) j
               WHERE s.flow = f.id AND s.callback IS NULL))
     )
     UPDATE queuety.history SET finished_at = clock_timestamp() WHERE ctid = ANY (ARRAY(
@@ -126,7 +128,8 @@ DECLARE
     f queuety.flows;
 BEGIN
     FOR f IN SELECT * FROM queuety.flows WHERE stop_reason IS NOT NULL LOOP
-        IF queuety.cancel_members(f.id, f.stop_reason, CASE WHEN f.cancel_requested THEN 'now' ELSE 'after this run' END) THEN
+        IF queuety.cancel_members(f.id, f.stop_reason,
+                                  CASE WHEN f.cancel_requested THEN 'now' ELSE 'after this run' END) THEN
             RETURN true;
         END IF;
     END LOOP;

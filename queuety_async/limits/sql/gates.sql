@@ -83,7 +83,8 @@ BEGIN
                                                               + amount * g.span / coalesce(g.rate, top_rate) END
         FROM wanted w WHERE g.ctid = w.address
     )
-    INSERT INTO queuety.gates (id, version, kind, key, capacity, span, decay, expires, policy, rate, paced_until, held, holders)
+    INSERT INTO queuety.gates (
+        id, version, kind, key, capacity, span, decay, expires, policy, rate, paced_until, held, holders)
     SELECT id, floor(me.clock), kind, key, capacity, span, decay, expires, policy, top_rate,
            me.clock + amount * span / top_rate, amount,
            CASE WHEN amount = 0 THEN '{}' ELSE jsonb_build_object(holder, jsonb_build_array(amount, expiry)) END
@@ -151,8 +152,10 @@ BEGIN
         RETURNING address, amount
     )
     UPDATE queuety.gates g
-    SET used = g.used - freed, frees_at = (SELECT min(expires_at) FROM queuety.charges WHERE gate = g.id AND expires_at > clock)
-    FROM (SELECT address, sum(amount) AS freed FROM (TABLE expired UNION ALL SELECT address, 0 FROM stale) e GROUP BY 1) f
+    SET used = g.used - freed,
+        frees_at = (SELECT min(expires_at) FROM queuety.charges WHERE gate = g.id AND expires_at > clock)
+    FROM (SELECT address, sum(amount) AS freed
+          FROM (TABLE expired UNION ALL SELECT address, 0 FROM stale) e GROUP BY 1) f
     WHERE g.ctid = address;
     any_freed := FOUND;
 

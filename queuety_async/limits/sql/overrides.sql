@@ -18,7 +18,8 @@ BEGIN
         ids := ARRAY(SELECT id FROM queuety.lines WHERE gate = blocked.id AND state <> 'shelved');
         PERFORM queuety.release(ARRAY(
             SELECT j.id FROM unnest(ids) w(id), queuety.find_line(w.id), LATERAL (
-                SELECT id FROM queuety.live WHERE place = 'line' AND (line, id) >= (w.id, (l).first_job) AND line <= w.id
+                SELECT id FROM queuety.live
+                WHERE place = 'line' AND (line, id) >= (w.id, (l).first_job) AND line <= w.id
                   AND costs[array_position((l).gates, (l).gate)] > blocked.override
                 ORDER BY line, id LIMIT 1000 FOR UPDATE SKIP LOCKED) j
             LIMIT 1000), 'line');

@@ -54,7 +54,8 @@ END $$;
 -- climbs ever faster, as TCP's CUBIC does: past the rate that was refused in about 25 units, and to double in 44.
 CREATE FUNCTION queuety.adapt(INOUT g queuety.gates, r queuety.report, clock float8) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    m queuety.adaptation := jsonb_populate_record((g.rate, clock - g.span, 0, 0, clock, 0)::queuety.adaptation, g.memory);
+    m queuety.adaptation := jsonb_populate_record(
+        (g.rate, clock - g.span, 0, 0, clock, 0)::queuety.adaptation, g.memory);
     unit float8 := least(greatest(g.span, 1), 10);
 BEGIN
     m.accepted := m.accepted + coalesce(r.successes, 0);
@@ -93,8 +94,10 @@ BEGIN
     IF g.closed_until > clock THEN RETURN; END IF;
     m := (m.calls * fade + successes + failures, m.failures * fade + failures, clock,
           CASE WHEN successes > 0 THEN 0 ELSE m.streak + failures END);
-    IF failures > 0 AND (g.ceiling = 1 OR (round(m.calls) >= min_calls
-                                           AND m.failures >= (g.policy ->> 'failure_rate')::float8 * (m.calls + running))) THEN
+    IF failures > 0 AND (
+        g.ceiling = 1 OR (round(m.calls) >= min_calls
+                          AND m.failures >= (g.policy ->> 'failure_rate')::float8 * (m.calls + running))
+    ) THEN
         g := queuety.back_off(g, least(g.span / 4, 1), g.span / 2, clock);
         g.ceiling := 1;
         m := (0, 0, clock, m.streak);
@@ -111,7 +114,8 @@ DECLARE
     gate queuety.gates;
 BEGIN
     PERFORM queuety.hold(me, array_agg(json_populate_record(NULL::queuety.need, need)), NULL) FROM unnest(reports) given
-    WHERE CASE WHEN need IS NOT NULL THEN (SELECT address FROM queuety.find_gate(given.id)) IS NULL END HAVING count(*) > 0;
+    WHERE CASE WHEN need IS NOT NULL THEN (SELECT address FROM queuety.find_gate(given.id)) IS NULL END
+    HAVING count(*) > 0;
     FOR r IN
         SELECT given.* FROM unnest(reports) given, queuety.find_gate(given.id)
         WHERE num_nonnulls(close_for, back_off, failures, successes, need) > 0
@@ -126,14 +130,16 @@ BEGIN
                      WHEN r.successes IS NULL AND r.failures IS NULL THEN gate
                      WHEN gate.policy ->> 'name' = 'adaptive' THEN queuety.adapt(gate, r, me.clock)
                      WHEN gate.policy ->> 'name' = 'breaker' THEN queuety.trip(
-                         gate, r, gate.held - coalesce((gate.holders -> me.id::text ->> 0)::bigint, 0) + r.held, me.clock)
+                         gate, r, gate.held - coalesce((gate.holders -> me.id::text ->> 0)::bigint, 0) + r.held,
+                         me.clock)
                      ELSE gate END;
         IF r.back_off IS NOT NULL THEN
             gate := queuety.back_off(gate, r.back_off, r.longest_pause, me.clock);
         END IF;
         UPDATE queuety.gates
         SET version = greatest(version, floor(me.clock)), used = gate.used, frees_at = gate.frees_at,
-            probation = gate.probation, pause = gate.pause, ceiling = gate.ceiling, rate = gate.rate, memory = gate.memory,
+            probation = gate.probation, pause = gate.pause, ceiling = gate.ceiling,
+            rate = gate.rate, memory = gate.memory,
             closed_until = greatest(gate.closed_until, me.clock + r.close_for)
         WHERE id = gate.id AND version = gate.version;
     END LOOP;

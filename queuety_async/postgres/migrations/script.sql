@@ -29,7 +29,8 @@ BEGIN
             SELECT max(version) INTO found_version FROM queuety.migrations;
         END IF;
         IF found_version < {after} THEN
-            RAISE USING MESSAGE = 'this script upgrades the schema "{schema}" from version {after}, but it is at version '
+            RAISE USING
+                MESSAGE = 'this script upgrades the schema "{schema}" from version {after}, but it is at version '
                 || found_version || ': print another with `queuety-async migrate --sql --from ' || found_version || '`';
         END IF;
         IF found_version > 1 THEN
@@ -51,7 +52,8 @@ BEGIN
                 RAISE 'an upgrade needs its transaction to begin with SET TRANSACTION ISOLATION LEVEL READ COMMITTED';
             END IF;
             -- What is new belongs to the owner of the rest, whoever runs this.
-            IF has_schema_privilege(table_owner, namespace, 'CREATE') AND pg_get_userbyid(table_owner) <> current_user THEN
+            IF has_schema_privilege(table_owner, namespace, 'CREATE')
+               AND pg_get_userbyid(table_owner) <> current_user THEN
                 PERFORM set_config('role', pg_get_userbyid(table_owner), true);
             END IF;
         END IF;
@@ -99,7 +101,8 @@ BEGIN
                     FOR command IN
                         SELECT 'DROP TRIGGER ' || quote_ident(tgname) || ' ON ' || tgrelid::regclass
                         FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
-                        WHERE pronamespace = namespace AND right(proname, 9) IN (SELECT '_' || digest FROM queuety.releases)
+                        WHERE pronamespace = namespace
+                          AND right(proname, 9) IN (SELECT '_' || digest FROM queuety.releases)
                         ORDER BY tgrelid
                     LOOP
                         EXECUTE command;
@@ -124,7 +127,8 @@ BEGIN
                     CREATE SCHEMA "{schema}";
                 END IF;
                 IF found_version = 0 THEN
-                    CREATE TABLE queuety.migrations (version int PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now());
+                    CREATE TABLE queuety.migrations (
+                        version int PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now());
                 END IF;
 
 {migrations}

@@ -13,13 +13,15 @@ DECLARE
     highest bigint;
 BEGIN
     FOR owner, highest IN
-        SELECT 'queuety.live'::regclass, greatest((SELECT max(id) FROM queuety.live), (SELECT max(id) FROM queuety.history),
+        SELECT 'queuety.live'::regclass, greatest((SELECT max(id) FROM queuety.live),
+                                                  (SELECT max(id) FROM queuety.history),
                                                   (SELECT max(last_job) FROM queuety.flow_spans))
         UNION ALL SELECT 'queuety.flows'::regclass, max(id) FROM queuety.flows
         UNION ALL SELECT 'queuety.job_counts'::regclass, max(id) FROM queuety.job_counts
         UNION ALL SELECT 'queuety.workers'::regclass, max(id) FROM queuety.workers
     LOOP
-        CONTINUE WHEN queuety.is_sequence_behind(owner, highest) IS NOT true OR current_setting('transaction_read_only')::boolean;
+        CONTINUE WHEN queuety.is_sequence_behind(owner, highest) IS NOT true
+            OR current_setting('transaction_read_only')::boolean;
         PERFORM pg_advisory_xact_lock(queuety.lock_space('queuety.migrations'), 0);
         reused := nullif(ARRAY(SELECT id FROM queuety.live JOIN queuety.history USING (id) ORDER BY id LIMIT 5), '{}');
         EXIT WHEN reused IS NOT NULL;

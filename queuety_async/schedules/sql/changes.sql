@@ -1,10 +1,14 @@
--- Declaring, storing, pausing and deleting schedules. All but declaring and forgetting may run in a caller's transaction.
+-- Declaring, storing, pausing and deleting schedules.
+-- All but declaring and forgetting may run in a caller's transaction.
 
 -- A declared rule counts as active while some worker has declared it this recently.
-CREATE FUNCTION queuety.declaration_lifetime() RETURNS interval LANGUAGE sql IMMUTABLE AS $$ SELECT interval '30 seconds' $$;
+CREATE FUNCTION queuety.declaration_lifetime() RETURNS interval LANGUAGE sql IMMUTABLE AS $$
+    SELECT interval '30 seconds'
+$$;
 
 -- Records that a worker has these rules in its code. `rules` is a JSON list of rule_tick, with each rule's first tick.
--- It leaves alone the schedules that are `busy` in another transaction, and those whose names are `taken` by stored ones.
+-- It leaves alone the schedules that are `busy` in another transaction, and those whose names are `taken` by
+-- stored ones.
 CREATE FUNCTION queuety.declare_schedules(rules text, OUT busy boolean, OUT taken text[]) LANGUAGE plpgsql AS $$
 DECLARE
     given queuety.rule_tick[] := ARRAY(SELECT t FROM json_populate_recordset(NULL::queuety.rule_tick, rules::json) t);
@@ -44,7 +48,8 @@ END $$;
 
 CREATE FUNCTION queuety.is_declared(of_name text) RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT EXISTS (SELECT FROM queuety.schedule_rules
-                   WHERE name = of_name AND NOT stored AND seen_at > statement_timestamp() - queuety.declaration_lifetime())
+                   WHERE name = of_name AND NOT stored
+                     AND seen_at > statement_timestamp() - queuety.declaration_lifetime())
 $$;
 
 -- Stores a schedule, or replaces its job and its rule. An unchanged rule keeps its next run.

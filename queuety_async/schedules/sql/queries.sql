@@ -33,7 +33,8 @@ SELECT * FROM queuety.run_schedule_now($1)
 
 -- name: list_schedules
 -- It reads up to $3 schedules whose names are from $1 to $2, and leaves out a declared rule that has been replaced.
-SELECT s.name, r.rule, s.settings ->> 'name' AS job, s.settings ->> 'queue' AS queue, r.next_run, s.last_run, s.last_job,
+SELECT s.name, r.rule, s.settings ->> 'name' AS job, s.settings ->> 'queue' AS queue,
+       r.next_run, s.last_run, s.last_job,
        r.seen_at, NOT s.paused AND (s.stored OR r.seen_at > now() - queuety.declaration_lifetime()) AS active,
        s.stored, s.paused, s.payload, s.left_out, s.error,
        coalesce((SELECT status FROM queuety.live WHERE id = s.last_job),

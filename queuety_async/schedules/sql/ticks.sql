@@ -31,7 +31,8 @@ BEGIN
         LIMIT most) found;
     next_check := nullif(least(
         (SELECT min(check_at) FROM unnest(declared) WHERE check_at > clock),
-        (SELECT min(check_at) FROM queuety.schedule_rules WHERE with_stored AND stored AND check_at > clock)), 'infinity');
+        (SELECT min(check_at) FROM queuety.schedule_rules WHERE with_stored AND stored AND check_at > clock)),
+        'infinity');
 END $$;
 
 -- Locks and returns those of these schedules that nobody else has locked.
@@ -46,19 +47,23 @@ CREATE TYPE queuety.rule_tick AS (name text, rule text, following timestamptz, s
 -- Stores the jobs of these ticks, which are all unique or all not, and notes each on its schedule.
 -- A unique key may be held by an open transaction, and is waited for only up to `patience`.
 CREATE FUNCTION queuety.dispatch_ticks(
-    ticks queuety.rule_tick[], is_unique boolean, patience text, clock timestamptz, OUT ids bigint[], OUT created boolean[]
+    ticks queuety.rule_tick[], is_unique boolean, patience text, clock timestamptz,
+    OUT ids bigint[], OUT created boolean[]
 ) LANGUAGE plpgsql STRICT AS $$
 DECLARE
     usual_patience text := current_setting('lock_timeout');
 BEGIN
     SELECT e.ids, e.created INTO ids, created
-    FROM (SELECT jsonb_agg(settings)::text AS settings, array_agg(ordinality::int) AS ends, array_agg(payload) AS payloads
+    FROM (SELECT jsonb_agg(settings)::text AS settings, array_agg(ordinality::int) AS ends,
+                 array_agg(payload) AS payloads
           FROM unnest(ticks) WITH ORDINALITY) t,
          queuety.enqueue(t.settings, t.ends, t.payloads, is_unique, false, CASE WHEN is_unique THEN patience END) e;
     PERFORM set_config('lock_timeout', usual_patience, true);
     UPDATE queuety.schedules s
-    SET last_job = t.id, left_out = t.is_new IS FALSE, last_run = CASE WHEN t.is_new IS FALSE THEN last_run ELSE clock END
-    FROM (SELECT (unnest(ticks)).name, unnest(ids) AS id, unnest(created) AS is_new) t WHERE s.name BETWEEN t.name AND t.name;
+    SET last_job = t.id, left_out = t.is_new IS FALSE,
+        last_run = CASE WHEN t.is_new IS FALSE THEN last_run ELSE clock END
+    FROM (SELECT (unnest(ticks)).name, unnest(ids) AS id, unnest(created) AS is_new) t
+    WHERE s.name BETWEEN t.name AND t.name;
 END $$;
 
 -- Dispatches those of these ticks that were due at `seen` and still are, and moves their rules on.
@@ -79,7 +84,8 @@ BEGIN
                CASE WHEN s.stored THEN s.settings ELSE t.settings END AS settings,
                CASE WHEN s.stored THEN s.payload ELSE t.payload END AS payload
         FROM unnest(given) t,
-             LATERAL (SELECT ctid AS address, * FROM queuety.schedule_rules WHERE name = t.name AND rule = t.rule LIMIT 1) r,
+             LATERAL (SELECT ctid AS address, * FROM queuety.schedule_rules
+                      WHERE name = t.name AND rule = t.rule LIMIT 1) r,
              LATERAL (SELECT * FROM queuety.schedules WHERE name = t.name LIMIT 1) s
         WHERE t.name = ANY (locked) AND r.check_at <= seen AND s.stored = (t.payload IS NULL)
     ), moved AS (
@@ -90,11 +96,13 @@ BEGIN
                (name, rule, following, settings, payload)::queuety.rule_tick AS tick
         FROM due WHERE is_new ORDER BY name
     ), noted AS (
-        UPDATE queuety.schedules s SET last_tick = seen, error = NULL FROM fresh WHERE s.name BETWEEN fresh.name AND fresh.name
+        UPDATE queuety.schedules s SET last_tick = seen, error = NULL
+        FROM fresh WHERE s.name BETWEEN fresh.name AND fresh.name
     )
     SELECT array_agg(tick) FILTER (WHERE NOT is_unique), array_agg(tick) FILTER (WHERE is_unique)
     INTO plain_ticks, unique_ticks FROM fresh;
-    PERFORM queuety.dispatch_ticks(unique_ticks, true, '5ms', seen), queuety.dispatch_ticks(plain_ticks, false, '0', seen);
+    PERFORM queuety.dispatch_ticks(unique_ticks, true, '5ms', seen),
+            queuety.dispatch_ticks(plain_ticks, false, '0', seen);
 END $$;
 
 -- Notes why a schedule's tick could not be dispatched, and has it tried again after a pause.

@@ -2,11 +2,13 @@
 
 -- The first job at or after a cursor that this worker could run now, or else the first that is not yet due.
 -- That may be of any class, so that a backlog of another program's delayed jobs is never walked.
-CREATE FUNCTION queuety.lane_head(names text[], in_queue text, in_priority int, in_tenant text, at timestamptz, from_id bigint)
-RETURNS TABLE (head text) LANGUAGE sql STABLE AS $$
+CREATE FUNCTION queuety.lane_head(
+    names text[], in_queue text, in_priority int, in_tenant text, at timestamptz, from_id bigint
+) RETURNS TABLE (head text) LANGUAGE sql STABLE AS $$
     SELECT queuety.head(queue, priority, tenant, run_at, id) FROM queuety.live
     WHERE place = 'lane' AND queue = in_queue AND priority = in_priority AND tenant = in_tenant
-      AND (run_at, id) >= (at, from_id) AND status = 'pending' AND (run_at > statement_timestamp() OR name = ANY (names))
+      AND (run_at, id) >= (at, from_id) AND status = 'pending'
+      AND (run_at > statement_timestamp() OR name = ANY (names))
     ORDER BY run_at, id LIMIT 1
 $$;
 
@@ -89,7 +91,8 @@ END $$;
 -- What few jobs have, and a run needs to know. Times are seconds from now.
 CREATE FUNCTION queuety.run_details(j queuety.live) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT json_strip_nulls(json_build_object(
-        'losses', j.losses, 'is_suspect', queuety.is_suspect(j.losses), 'deferrals', j.deferrals, 'deferred', j.deferred,
+        'losses', j.losses, 'is_suspect', queuety.is_suspect(j.losses),
+        'deferrals', j.deferrals, 'deferred', j.deferred,
         'trace', j.trace, 'context', j.context, 'line', j.line, 'stack', j.stack,
         'retry_for', j.retry_for, 'has_steps', j.has_steps,
         'kept_locks', CASE WHEN j.has_steps THEN queuety.locks_kept_by(j.id) END,

@@ -14,7 +14,8 @@ BEGIN
     RETURN 2000 = cardinality(queuety.finish_all((
         SELECT array_agg(id) FROM (
             SELECT id FROM queuety.live WHERE expires_at <= statement_timestamp() AND status <> 'processing'
-            ORDER BY expires_at LIMIT 2000 FOR UPDATE SKIP LOCKED) expired), 'skipped', 'it expired before it could start'));
+            ORDER BY expires_at LIMIT 2000 FOR UPDATE SKIP LOCKED) expired),
+        'skipped', 'it expired before it could start'));
 END $$;
 
 CREATE FUNCTION queuety.prune_history(retention float8) RETURNS boolean

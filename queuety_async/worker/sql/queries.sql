@@ -45,7 +45,8 @@ SELECT EXISTS (SELECT FROM queuety.outbox WHERE topic IN ('order', 'steps')) OR 
     SELECT FROM queuety.live
     WHERE name = ANY ($1) AND ($2::text[] IS NULL OR queue = ANY ($2))
       AND (status = 'processing' OR queue NOT IN (SELECT queue FROM queuety.paused)
-           AND CASE status WHEN 'pending' THEN run_at <= now() ELSE place = 'line' OR (place = 'steps' AND wake_at <= now()) END))
+           AND CASE status WHEN 'pending' THEN run_at <= now()
+                           ELSE place = 'line' OR (place = 'steps' AND wake_at <= now()) END))
 
 -- name: deliver_outbox
 SELECT queuety.deliver_left_messages()

@@ -12,7 +12,8 @@ BEGIN
     PERFORM pg_terminate_backend(pid, 1000) FROM pg_locks
     WHERE locktype = 'advisory' AND classid = space AND objid = worker AND objsubid = 2
       AND (mode = 'ExclusiveLock' OR space <> 'queuety.workers'::regclass)
-      AND granted AND pid <> pg_backend_pid() AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+      AND granted AND pid <> pg_backend_pid()
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
 EXCEPTION WHEN insufficient_privilege THEN
     RAISE WARNING 'may not end the session of silent worker %, which runs as another role', worker;
 END $$;
@@ -42,14 +43,17 @@ DECLARE
     ids bigint[];
     claim_numbers int[];
 BEGIN
-    PERFORM queuety.evict(of_worker, 'queuety.live'), pg_advisory_xact_lock(queuety.lock_space('queuety.live'), of_worker);
+    PERFORM queuety.evict(of_worker, 'queuety.live'),
+            pg_advisory_xact_lock(queuety.lock_space('queuety.live'), of_worker);
     SELECT array_agg(id), array_agg(claims) INTO ids, claim_numbers FROM (
         SELECT id, claims FROM queuety.live
-        WHERE worker = of_worker AND (id, claims) NOT IN (SELECT * FROM unnest(known_ids, known_claims)) FOR UPDATE SKIP LOCKED) jobs;
+        WHERE worker = of_worker AND (id, claims) NOT IN (SELECT * FROM unnest(known_ids, known_claims))
+        FOR UPDATE SKIP LOCKED) jobs;
     IF ids IS NULL THEN RETURN 0; END IF;
     PERFORM queuety.prefer_indexes(), queuety.notify('workers', 'poll');
     RETURN cardinality(queuety.requeue(
-        ids, claim_numbers, array_fill(kind, ARRAY[cardinality(ids)]), NULL, array_fill(reason, ARRAY[cardinality(ids)]),
+        ids, claim_numbers, array_fill(kind, ARRAY[cardinality(ids)]), NULL,
+        array_fill(reason, ARRAY[cardinality(ids)]),
         NULL, NULL, NULL, NULL));
 END $$;
 
@@ -63,7 +67,8 @@ BEGIN
     UPDATE queuety.workers SET generation = new_generation WHERE id = me AND generation < new_generation AND NOT lost;
     returned := CASE WHEN FOUND THEN queuety.return_jobs(me, 'returned', NULL, known_ids, known_claims) ELSE 0 END;
     has_locked := EXISTS (
-        SELECT FROM queuety.live WHERE worker = me AND (id, claims) NOT IN (SELECT * FROM unnest(known_ids, known_claims)));
+        SELECT FROM queuety.live
+        WHERE worker = me AND (id, claims) NOT IN (SELECT * FROM unnest(known_ids, known_claims)));
     gates := queuety.gates_held_by(me);
 END $$;
 
@@ -132,7 +137,8 @@ BEGIN
                         WHEN pg_advisory_unlock(id # salt) AND queuety.holders_are_running(g, 0) THEN 'taken'
                         ELSE 'lingering' END
             FROM unnest(gates, answers) a(id, answer) LEFT JOIN LATERAL queuety.find_gate(id) ON true,
-                 LATERAL (SELECT EXISTS (SELECT FROM jsonb_object_keys((g).holders) h WHERE h::bigint < 0)) c(by_caller));
+                 LATERAL (
+                     SELECT EXISTS (SELECT FROM jsonb_object_keys((g).holders) h WHERE h::bigint < 0)) c(by_caller));
     END IF;
 END $$;
 

@@ -56,7 +56,8 @@ DO $$ BEGIN
         queuety.sift_live(text,text,text,timestamptz,bigint,bigint,int), queuety.spans_of(bigint[]),
         queuety.start_time(float8,float8), queuety.steer_chain(queuety.flow_event), queuety.survey(text[],text[]),
         queuety.suspects(text[],text[]), queuety.swap_locks(bigint[],bigint[]),
-        queuety.sync(int,int,text,text,boolean,bigint[],int[],text[],text[],text[],text[],bigint[],int[],float8[],bigint[],text[],text[]),
+        queuety.sync(int,int,text,text,boolean,bigint[],int[],text[],text[],text[],text[],
+                     bigint[],int[],float8[],bigint[],text[],text[]),
         queuety.tick(text,text,timestamptz,timestamptz,text,text,int,int,text,text),
         queuety.visit_gate(text,queuety.visit), queuety.visit_lone_locks(text,queuety.visit[]),
         queuety.wake(bigint,bigint,int);

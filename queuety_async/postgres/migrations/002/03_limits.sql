@@ -66,7 +66,8 @@ CREATE TABLE queuety.gates (
 );
 CREATE INDEX gates_due ON queuety.gates (wake_at) WHERE wake_at IS NOT NULL;
 
-INSERT INTO queuety.gates (id, version, kind, key, holders, capacity, span, decay, closed_until, probation, used, frees_at)
+INSERT INTO queuety.gates (
+    id, version, kind, key, holders, capacity, span, decay, closed_until, probation, used, frees_at)
 SELECT id, floor(visited_at), kind, key, '{}', capacity, span, decay, closed_until,
        probation OR (decay IS NOT NULL AND total >= capacity),
        CASE WHEN decay IS NULL THEN coalesce(c.used, 0) ELSE total END, coalesce(c.frees_at, resets_at)

@@ -8,7 +8,8 @@ ALTER TABLE queuety.flows RENAME called_off TO cancel_requested;
 ALTER TABLE queuety.flows RENAME stopping TO stop_reason;
 ALTER TABLE queuety.flows
     ADD resumed boolean NOT NULL DEFAULT false,     -- Every buried job of the batch has been retried.
-    ADD restore_from bigint;                        -- From this id on, jobs that a burial cancelled are yet to come back.
+    ADD restore_from bigint;                        -- From this id on, jobs that a burial cancelled are
+                                                    -- yet to come back.
 UPDATE queuety.flows SET stop_reason = NULL WHERE finished_at IS NOT NULL AND stop_reason IS NOT NULL;
 
 CREATE INDEX flows_stopping ON queuety.flows (id) WHERE stop_reason IS NOT NULL;
