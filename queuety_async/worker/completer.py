@@ -15,7 +15,7 @@ from ..limits.lines import Line
 from ..limits.wire import Parking, to_json
 from .outcome import COMPLETED, FINAL, Outcome
 from .run import Run
-from .wire import WorkArguments
+from .wire import FinishedRuns, RequeuedRuns, WorkArguments
 
 log = get_logger("queuety_async.jobs")
 
@@ -85,9 +85,9 @@ class Completer:
                 reports = [{"id": run.id, "claim": run.claim, "progress": it} for run, it in self._progress.items()]
                 arguments.progress, self._progress = to_json(reports), {}
         if finished := [entry for entry in batch if entry.outcome.kind in FINAL]:
-            _describe_finished(finished, arguments)
+            arguments.finished = _finished_runs(finished)
         if len(finished) < len(batch):
-            _describe_requeued([entry for entry in batch if entry.outcome.kind not in FINAL], arguments)
+            arguments.requeued = _requeued_runs([entry for entry in batch if entry.outcome.kind not in FINAL])
         return batch
 
     def succeeded(self, batch: list[Entry], refused: Collection[int] | None) -> None:
@@ -183,29 +183,35 @@ def parkings_of(batch: list[Entry]) -> list[Parking]:
     return parkings
 
 
-def _describe_finished(entries: list[Entry], arguments: WorkArguments) -> None:
-    arguments.finished_ids = [entry.run.id for entry in entries]
-    arguments.finished_claims = [entry.run.claim for entry in entries]
+def _finished_runs(entries: list[Entry]) -> FinishedRuns:
+    ids, claims = [entry.run.id for entry in entries], [entry.run.claim for entry in entries]
     outcomes = [entry.outcome for entry in entries]
-    if any(outcome is not COMPLETED for outcome in outcomes):
-        arguments.statuses = [outcome.kind for outcome in outcomes]
-        arguments.results = _sparse([outcome.result for outcome in outcomes])
-        arguments.finished_reasons = _sparse([outcome.reason for outcome in outcomes])
-        arguments.finished_errors = _sparse([entry.error for entry in entries])
+    if all(outcome is COMPLETED for outcome in outcomes):
+        return FinishedRuns(ids, claims)
+    return FinishedRuns(
+        ids,
+        claims,
+        statuses=[outcome.kind for outcome in outcomes],
+        results=_sparse([outcome.result for outcome in outcomes]),
+        reasons=_sparse([outcome.reason for outcome in outcomes]),
+        errors=_sparse([entry.error for entry in entries]),
+    )
 
 
-def _describe_requeued(entries: list[Entry], arguments: WorkArguments) -> None:
-    arguments.requeued_ids = [entry.run.id for entry in entries]
-    arguments.requeued_claims = [entry.run.claim for entry in entries]
-    arguments.kinds = [_stored_kind(entry) for entry in entries]
-    arguments.delays = _sparse([entry.outcome.delay for entry in entries])
-    arguments.requeued_reasons = _sparse([entry.outcome.reason for entry in entries])
-    arguments.requeued_errors = _sparse([entry.error for entry in entries])
+def _requeued_runs(entries: list[Entry]) -> RequeuedRuns:
     lines = [entry.line for entry in entries]
-    arguments.lines = _sparse([line.id if line else None for line in lines])
-    arguments.stacks = _sparse([line.stack if line else None for line in lines])
     costs = [line.costs if line else None for line in lines]
-    arguments.line_costs = _sparse([f"{{{','.join(map(str, each))}}}" if each else None for each in costs])
+    return RequeuedRuns(
+        ids=[entry.run.id for entry in entries],
+        claims=[entry.run.claim for entry in entries],
+        kinds=[_stored_kind(entry) for entry in entries],
+        delays=_sparse([entry.outcome.delay for entry in entries]),
+        reasons=_sparse([entry.outcome.reason for entry in entries]),
+        errors=_sparse([entry.error for entry in entries]),
+        lines=_sparse([line.id if line else None for line in lines]),
+        stacks=_sparse([line.stack if line else None for line in lines]),
+        costs=_sparse([f"{{{','.join(map(str, each))}}}" if each else None for each in costs]),
+    )
 
 
 def _stored_kind(entry: Entry) -> str:

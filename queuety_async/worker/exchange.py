@@ -108,12 +108,11 @@ class Exchange:
             return
         arguments.worker, arguments.generation = self._session.id, self._generation
         arguments.classes, arguments.served = list(registry), self._queues
-        has_limits = arguments.lines or (self.limiter.has_news and not goes_alone)
+        has_limits = arguments.parks_jobs or (self.limiter.has_news and not goes_alone)
         limits = self._add_limits(arguments, outcomes) if has_limits else None
+        work = self._work_in_halves if self._can_halve(arguments, outcomes, limits) else self._work
         try:
-            answer = await (self._work_in_halves if self._can_halve(arguments, outcomes, limits) else self._work)(
-                arguments
-            )
+            answer = await work(arguments)
         except Exception as error:
             self.checkpoints.failed(writes, error)
             await self._recover(outcomes, limits, error)
@@ -162,7 +161,7 @@ class Exchange:
             return answer
 
     def _add_limits(self, arguments: WorkArguments, outcomes: list[Entry]) -> Batch:
-        limits = self.limiter.collect(parkings_of(outcomes) if arguments.lines else ())
+        limits = self.limiter.collect(parkings_of(outcomes) if arguments.parks_jobs else ())
         for name, value in msgspec.structs.asdict(limits.arguments).items():
             setattr(arguments, name, value)
         arguments.lead = self._lead

@@ -11,8 +11,33 @@ from ..limits.wire import Answer as Answer
 from ..limits.wire import LimitsArguments
 
 
+class FinishedRuns(NamedTuple):
+    """The runs whose jobs have ended. Here and below, an array that would be all nulls is left out."""
+
+    ids: list[int]
+    claims: list[int]
+    statuses: list[str] | None = None
+    results: list[str | None] | None = None
+    reasons: list[str | None] | None = None
+    errors: list[str | None] | None = None
+
+
+class RequeuedRuns(NamedTuple):
+    """The runs whose jobs go back, to a lane or to a line."""
+
+    ids: list[int]
+    claims: list[int]
+    kinds: list[str]
+    delays: list[float | None] | None
+    reasons: list[str | None] | None
+    errors: list[str | None] | None
+    lines: list[int | None] | None
+    stacks: list[int | None] | None
+    costs: list[str | None] | None
+
+
 class WorkArguments(LimitsArguments, kw_only=True):
-    """The arguments of work(), which are passed by name. An array that would be all nulls is left out."""
+    """The arguments of work(), which are passed by name."""
 
     worker: int | None = None
     generation: int = 0
@@ -21,29 +46,18 @@ class WorkArguments(LimitsArguments, kw_only=True):
     progress: str | None = None
     lead: float = 0
     checkpoints: tuple[Any, ...] | None = None
-    # The jobs that have ended.
-    finished_ids: list[int] | None = None
-    finished_claims: list[int] | None = None
-    statuses: list[str] | None = None
-    results: list[str | None] | None = None
-    finished_reasons: list[str | None] | None = None
-    finished_errors: list[str | None] | None = None
-    # The jobs that go back.
-    requeued_ids: list[int] | None = None
-    requeued_claims: list[int] | None = None
-    kinds: list[str] | None = None
-    delays: list[float | None] | None = None
-    requeued_reasons: list[str | None] | None = None
-    requeued_errors: list[str | None] | None = None
-    lines: list[int | None] | None = None
-    stacks: list[int | None] | None = None
-    line_costs: list[str | None] | None = None
+    finished: FinishedRuns | None = None
+    requeued: RequeuedRuns | None = None
     # The claim.
     lanes: str | None = None
     wanted: int = 0
     wanted_from_lines: int = 0
     may_run_suspect: bool = False
     look_for_suspect: bool = False
+
+    @property
+    def parks_jobs(self) -> bool:
+        return self.requeued is not None and self.requeued.lines is not None
 
     def halves(self) -> tuple[WorkArguments, WorkArguments]:
         """The claim from the lanes, and the rest, as two statements that can run side by side."""

@@ -21,17 +21,21 @@ BEGIN
                          WHEN kind IN ('failed', 'deferred') THEN 'lane'
                          ELSE queuety.pending_place(j.losses + (kind = 'lost')::int) END,
             status = CASE WHEN o.line IS NULL AND kind <> 'suspended' THEN 'pending' ELSE 'waiting' END, worker = NULL,
-            line = o.line, stack = o.stack, costs = o.costs::int[], run_at = coalesce(queuety.after(o.delay), j.run_at),
+            line = o.line, stack = o.stack, costs = o.costs::int[],
+            run_at = coalesce(queuety.after(o.delay), j.run_at),
             reason = CASE WHEN j.cancelling IS NULL THEN o.reason ELSE j.reason END,
             attempts = j.attempts - (kind <> 'failed')::int, errors = queuety.add_error(j.errors, o.error),
-            deferrals = j.deferrals + (kind = 'deferred')::int, deferred = kind = 'deferred' OR (j.deferred AND kind NOT IN ('failed', 'suspended')),
+            deferrals = j.deferrals + (kind = 'deferred')::int,
+            deferred = kind = 'deferred' OR (j.deferred AND kind NOT IN ('failed', 'suspended')),
             retry_until = coalesce(j.retry_until, j.run_at + j.retry_for * interval '1 second')
-        FROM (SELECT unnest(ids), unnest(claim_numbers), unnest(kinds), unnest(delays), unnest(reasons), unnest(new_errors),
-                     unnest(lines), unnest(stacks), unnest(new_costs)) o(id, claim, kind, delay, reason, error, line, stack, costs)
+        FROM (SELECT unnest(ids), unnest(claim_numbers), unnest(kinds), unnest(delays), unnest(reasons),
+                     unnest(new_errors), unnest(lines), unnest(stacks), unnest(new_costs)
+             ) o(id, claim, kind, delay, reason, error, line, stack, costs)
         WHERE j.id BETWEEN o.id AND o.id AND j.claims = o.claim AND j.status = 'processing'
         RETURNING j.id, j.queue, j.priority, j.tenant, j.run_at, j.place, j.cancelling, kind
     ), counted AS (
-        INSERT INTO queuety.job_counts (queue, status, n) SELECT queue, kind, count(*) FROM back WHERE kind = 'failed' GROUP BY 1, 2
+        INSERT INTO queuety.job_counts (queue, status, n)
+        SELECT queue, kind, count(*) FROM back WHERE kind = 'failed' GROUP BY 1, 2
     )
     SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE cancelling IS NOT NULL),
            array_agg(id) FILTER (WHERE cancelling IS NULL AND place = 'steps'),
@@ -49,9 +53,38 @@ END $$;
 CREATE FUNCTION queuety.set_progress(reports text) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     UPDATE queuety.live SET progress = mine.progress
-    FROM (SELECT j.id, r.progress FROM jsonb_to_recordset(reports::jsonb) r(id bigint, claim int, progress jsonb), LATERAL (
-              SELECT id FROM queuety.live WHERE id = r.id AND claims = r.claim FOR UPDATE SKIP LOCKED) j) mine
+    FROM (SELECT j.id, r.progress
+          FROM jsonb_to_recordset(reports::jsonb) r(id bigint, claim int, progress jsonb),
+               LATERAL (SELECT id FROM queuety.live WHERE id = r.id AND claims = r.claim FOR UPDATE SKIP LOCKED) j) mine
     WHERE live.id BETWEEN mine.id AND mine.id;
+END $$;
+
+-- The outcomes of runs, as the arguments of finish() and of requeue().
+CREATE TYPE queuety.finished_runs AS (
+    ids bigint[], claims int[], statuses text[], results text[], reasons text[], errors text[]
+);
+CREATE TYPE queuety.requeued_runs AS (
+    ids bigint[], claims int[], kinds text[], delays float8[], reasons text[], errors text[],
+    lines bigint[], stacks bigint[], costs text[]
+);
+
+-- Returns the jobs whose outcomes were refused, because those runs no longer own them.
+CREATE FUNCTION queuety.record_outcomes(f queuety.finished_runs, r queuety.requeued_runs, OUT refused bigint[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    recorded bigint[] := '{}';
+BEGIN
+    IF f.ids IS NOT NULL THEN
+        recorded := queuety.finish(f.ids, f.claims, f.statuses, f.results, f.reasons, f.errors);
+    END IF;
+    IF r.ids IS NOT NULL THEN
+        recorded := recorded || queuety.requeue(
+            r.ids, r.claims, r.kinds, r.delays, r.reasons, r.errors, r.lines, r.stacks, r.costs);
+    END IF;
+    IF cardinality(recorded) < cardinality(f.ids || r.ids) THEN
+        refused := ARRAY(SELECT unnest(f.ids || r.ids) EXCEPT SELECT unnest(recorded));
+        DELETE FROM queuety.lingering_locks WHERE job = ANY (refused);
+    END IF;
 END $$;
 
 -- Starts a worker's statement, and returns whether the worker is still known. A worker raises its generation when it
@@ -72,8 +105,8 @@ END $$;
 CREATE FUNCTION queuety.worker_process(worker int, names text[], served text[], slots int, suspects int, lead float8)
 RETURNS queuety.process LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN (worker::bigint, names, served, ARRAY(SELECT queue COLLATE "default" FROM queuety.paused), slots, suspects, lead,
-            queuety.seconds(clock_timestamp()));
+    RETURN (worker::bigint, names, served, ARRAY(SELECT queue COLLATE "default" FROM queuety.paused), slots, suspects,
+            lead, queuety.seconds(clock_timestamp()));
 END $$;
 
 -- Claims the jobs that lines were granted, then a suspect if one is wanted, and then jobs from the lanes.
@@ -94,7 +127,8 @@ BEGIN
             WHERE j.status = 'pending' LIMIT 1 FOR UPDATE OF j SKIP LOCKED);
     END IF;
     IF lanes IS NOT NULL THEN
-        SELECT p.picked, p.heads INTO from_lanes, heads FROM queuety.pick_jobs(me, lanes, wanted - cardinality(picked)) p;
+        SELECT p.picked, p.heads INTO from_lanes, heads
+        FROM queuety.pick_jobs(me, lanes, wanted - cardinality(picked)) p;
         picked := picked || from_lanes;
     END IF;
     IF picked <> '{}' THEN
@@ -106,9 +140,7 @@ END $$;
 -- it can commit before it answers: a worker that is frozen, or slow to read, then holds no lock.
 CREATE PROCEDURE queuety.work(
     worker int, generation int, classes text[], served text[], progress text, checkpoints queuety.checkpoints,
-    finished_ids bigint[], finished_claims int[], statuses text[], results text[], finished_reasons text[], finished_errors text[],
-    requeued_ids bigint[], requeued_claims int[], kinds text[], delays float8[], requeued_reasons text[], requeued_errors text[],
-    lines bigint[], stacks bigint[], line_costs text[],
+    finished queuety.finished_runs, requeued queuety.requeued_runs,
     reports text, asks text, requests int[], choices int[], costs int[], errands text,
     lanes text, wanted int, wanted_from_lines int, may_run_suspect boolean, look_for_suspect boolean, lead float8,
     INOUT known boolean DEFAULT NULL, INOUT refused bigint[] DEFAULT NULL, INOUT checkpoint_answer text DEFAULT NULL,
@@ -118,7 +150,6 @@ CREATE PROCEDURE queuety.work(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     me queuety.process;
-    recorded bigint[] := '{}';
     granted bigint[];
     claimed record;
     setting text;
@@ -135,17 +166,7 @@ BEGIN
     IF checkpoints.jobs IS NOT NULL THEN
         checkpoint_answer := queuety.store_steps(checkpoints);
     END IF;
-    IF finished_ids IS NOT NULL THEN
-        recorded := queuety.finish(finished_ids, finished_claims, statuses, results, finished_reasons, finished_errors);
-    END IF;
-    IF requeued_ids IS NOT NULL THEN
-        recorded := recorded || queuety.requeue(
-            requeued_ids, requeued_claims, kinds, delays, requeued_reasons, requeued_errors, lines, stacks, line_costs);
-    END IF;
-    IF cardinality(recorded) < cardinality(finished_ids || requeued_ids) THEN
-        refused := ARRAY(SELECT unnest(finished_ids || requeued_ids) EXCEPT SELECT unnest(recorded));
-        DELETE FROM queuety.lingering_locks WHERE job = ANY (refused);
-    END IF;
+    refused := queuety.record_outcomes(finished, requeued);
     setting := set_config('lock_timeout', '0', true);
 
     me := queuety.worker_process(worker, classes, served, wanted_from_lines, may_run_suspect::int, lead);
