@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 from unittest.mock import AsyncMock
 
-from queuety_async import Batch, Chain, Job
+from queuety_async import Batch, Chain, Job, acquire
 from queuety_async.admin import Admin
+from queuety_async.middleware import ConcurrencyLimited
 from tests.support import eventually, has_counts, reaches
 
 from .jobs import MARKUP, Mail, buried, reports_progress
@@ -81,6 +82,11 @@ async def test_a_waiting_job_shows_its_limit_and_who_holds_it(app, web, journal)
         assert re.search(rf"pid {os.getpid()} alive \d / 7 all", words(await web.get("/workers")))
         assert "was cancelled" in await press(web, f"/jobs/{holder.id}", "Cancel")
         await has_counts(app, cancelled=1, completed=1)
+
+
+async def test_a_caller_of_acquire_is_shown_as_a_holder(app, web):
+    async with acquire(ConcurrencyLimited(1, key="smtp")):
+        assert "1 / 1 full 0 1 caller of acquire" in words(await web.get("/limits"))
 
 
 async def test_a_blocked_chain_is_reached_from_its_job_and_cancelled(app, web):
