@@ -75,7 +75,11 @@ async def test_a_waiting_job_shows_its_limit_and_who_holds_it(app, web, journal)
         waiter = await Mail("smtp", under="one").dispatch()
         await reaches(waiter, "waiting")
         row = f"smtp ConcurrencyLimited 1 at a time 1 / 1 full 1 #{holder.id} on worker"
-        assert row in words(await web.get("/limits"))
+
+        async def names_the_holder():
+            return row in words(await web.get("/limits"))
+
+        await eventually(names_the_holder)
         assert re.search(f"Why it waits .* {row}", words(await web.get(f"/jobs/{waiter.id}")))
         assert "No limit matches" in words(await web.get("/limits?search=imap"))
         assert "Progress 3 of 4" in words(await web.get(f"/jobs/{holder.id}"))
