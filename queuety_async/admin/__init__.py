@@ -2,7 +2,18 @@
 
 from .api import Admin
 from .base import NotFound
-from .records import Holder, JobDetail, JobPage, JobSummary, Limit, LimitPage, QueueInfo, Throughput, WorkerInfo
+from .records import (
+    Holder,
+    JobDetail,
+    JobPage,
+    JobSummary,
+    Limit,
+    LimitPage,
+    QueueInfo,
+    SchedulePage,
+    Throughput,
+    WorkerInfo,
+)
 
 __all__ = [
     "Admin",
@@ -14,6 +25,7 @@ __all__ = [
     "LimitPage",
     "NotFound",
     "QueueInfo",
+    "SchedulePage",
     "Throughput",
     "WorkerInfo",
 ]

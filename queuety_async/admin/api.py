@@ -16,7 +16,7 @@ from ..schedules import ScheduleInfo, list_schedules
 from ..worker.session import SILENCE
 from .base import NotFound
 from .limits import LimitsAdmin
-from .records import JobDetail, JobPage, JobSummary, QueueInfo, Throughput, WorkerInfo
+from .records import JobDetail, JobPage, JobSummary, QueueInfo, SchedulePage, Throughput, WorkerInfo
 
 BATCH = 1000
 MAX_PAGE = 10_000
@@ -108,8 +108,17 @@ class Admin(LimitsAdmin):
         return await self._page(await self.app.flow(id).job_ids(after=after, limit=_page_size(limit) + 1), limit)
 
     async def schedules(self) -> list[ScheduleInfo]:
-        """The stored schedules, and those that workers have declared: the active ones first, by their next run."""
+        """Every stored or declared schedule: the active ones first, by their next run."""
         return await list_schedules(self.app)
+
+    async def schedule_page(self, *, after: str | None = None, limit: int = 50) -> SchedulePage:
+        """The first `limit` schedules by name, of those above `after`. A page is ordered as `schedules` is."""
+        found = await list_schedules(self.app, after=after, limit=_page_size(limit) + 1)
+        # A schedule has a row for each of its rules, and those stay on one page.
+        names = sorted({each.name for each in found})
+        if len(names) <= limit:
+            return SchedulePage(found, None)
+        return SchedulePage([each for each in found if each.name != names[-1]], names[-2])
 
     async def workers(self) -> list[WorkerInfo]:
         """The workers as of their last heartbeat, oldest first."""

@@ -9,6 +9,7 @@ from typing import Literal
 from ..core.gates import rule_in_words
 from ..core.info import JobInfo, Status
 from ..flows import FlowInfo
+from ..schedules import ScheduleInfo
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class JobPage:
 
     jobs: list[JobSummary]
     next: int | None
+
+
+@dataclass(frozen=True)
+class SchedulePage:
+    """`next` is the `after` of the following page. It is None on the last."""
+
+    schedules: list[ScheduleInfo]
+    next: str | None
 
 
 @dataclass(frozen=True)

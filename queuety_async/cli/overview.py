@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import socket
 from typing import Any
 
@@ -11,8 +12,11 @@ import click
 from ..admin import Admin, Limit, QueueInfo, WorkerInfo
 from ..core.checks import printable
 from ..core.info import Status
+from ..schedules import ScheduleInfo
 from .common import ask, database_options, json_option
 from .output import counted, moment, print_json, print_table, relative, span
+
+SCHEDULES_SHOWN = 100
 
 
 @click.command()
@@ -143,27 +147,32 @@ def opening(limit: Limit) -> str:
 
 
 @click.command()
+@click.option("--limit", "-n", type=int, help=f"How many to show, up to 10,000. A table has {SCHEDULES_SHOWN}.")
+@click.option("--after", metavar="NAME", help="Start above this name, to get the next page.")
 @json_option
 @database_options
-def schedules(as_json: bool, **database: Any) -> None:
+def schedules(limit: int | None, after: str | None, as_json: bool, **database: Any) -> None:
     """List the schedules, with their last and next runs."""
-    found = ask(Admin.schedules, **database)
+    if as_json and limit is None and after is None:
+        # A script would not notice that the list was cut short, so it gets a page only if it asks for one.
+        return print_json(ask(Admin.schedules, **database))
+    size = SCHEDULES_SHOWN if limit is None else limit
+    page = ask(lambda admin: admin.schedule_page(after=after, limit=size), **database)
     if as_json:
-        return print_json(found)
-    rows = [
-        (
-            it.name,
-            it.rule,
-            it.queue,
-            f"{moment(it.next_run)} ({relative(it.next_run)})"
-            if it.active
-            else ("paused" if it.paused else "no worker declares it"),
-            it.last_run and relative(it.last_run),
-            it.last_job and str(it.last_job),
-        )
-        for it in found
-    ]
-    print_table(["name", "rule", "queue", "next run", "last run", "last job"], rows, empty="There are no schedules.")
+        print_json(page.schedules)
+    else:
+        headings = ["name", "rule", "queue", "next run", "last run", "last job"]
+        print_table(headings, map(_schedule_row, page.schedules), empty="There are no schedules.")
+    if page.next is not None:
+        click.echo(f"There are more: add --after {printable(shlex.quote(page.next))}", err=True)
+
+
+def _schedule_row(it: ScheduleInfo) -> tuple[object, ...]:
+    if it.active:
+        next_run = f"{moment(it.next_run)} ({relative(it.next_run)})"
+    else:
+        next_run = "paused" if it.paused else "no worker declares it"
+    return it.name, it.rule, it.queue, next_run, it.last_run and relative(it.last_run), it.last_job and str(it.last_job)
 
 
 @click.command()

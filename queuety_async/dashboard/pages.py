@@ -102,7 +102,8 @@ async def flow(admin: Admin, request: Request) -> Response:
 
 
 async def schedules(admin: Admin, request: Request) -> Response:
-    return await render(request, "schedules", schedules=await admin.schedules())
+    after = text(request, "after")
+    return await render(request, "schedules", page=await admin.schedule_page(after=after, limit=PAGE), after=after)
 
 
 ROUTES: dict[str, Page] = {

@@ -3,9 +3,9 @@ import itertools
 import pytest
 
 from queuety_async import Batch, Queuety
-from queuety_async.admin import Admin, scans
+from queuety_async.admin import Admin, SchedulePage, scans
 from tests.cli.jobs import Echo, Flaky, Limited
-from tests.support import counts, has_counts, sql
+from tests.support import counts, eventually, has_counts, sql
 
 
 async def spread_out(app):
@@ -129,3 +129,20 @@ async def test_running_jobs_cannot_be_purged_nor_finished_ones_cancelled(admin):
         await admin.purge("processing")
     with pytest.raises(ValueError, match="not buried ones"):
         await admin.cancel_all("buried")
+
+
+async def test_pages_of_schedules_hold_every_rule_once(app, admin):
+    app.schedule(Echo(), cron="0 3 1 1 *")
+    app.schedule(Echo(), cron="0 4 1 1 *")
+    async with app.worker():
+        await eventually(admin.schedules)
+    first, second = [each.name for each in await admin.schedules()]
+    assert first == second
+    for name in "é", "a b", "Z", "a":
+        await app.schedules.put(name, Echo(), every=3600)
+    pages = [await admin.schedule_page(limit=2)]
+    while pages[-1].next is not None:
+        pages.append(await admin.schedule_page(after=pages[-1].next, limit=2))
+    names = [sorted(each.name for each in page.schedules) for page in pages]
+    assert names == [["Z", "a"], ["a b", first, second], ["é"]]
+    assert await admin.schedule_page(limit=5) == SchedulePage(await admin.schedules(), None)

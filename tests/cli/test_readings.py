@@ -106,6 +106,16 @@ async def test_schedules_lists_what_workers_declare(app, cli):
     assert (listed["job"], listed["active"]) == ("cli.Echo", True)
 
 
+async def test_schedules_come_in_pages_unless_a_script_asks_for_all(app, cli):
+    for n in range(101):
+        await app.schedules.put(f"report {n:03}", Echo(), every=3600)
+    table = await cli("schedules")
+    assert (table.out.count("report"), table.err) == (100, "There are more: add --after 'report 099'\n")
+    assert [each["name"] for each in await cli.json("schedules", "--after", "report 099")] == ["report 100"]
+    assert len(await cli.json("schedules")) == 101
+    assert "limit" in await cli.refuses("schedules", "--limit", 0)
+
+
 async def test_chains_and_batches_are_listed_and_shown_on_their_jobs(app, cli):
     chain = await Chain([Flaky(), Echo()]).dispatch()
     batch = await Batch([Echo(), Echo()]).dispatch()

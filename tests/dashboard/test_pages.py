@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest.mock import AsyncMock
 
 from queuety_async import Batch, Chain, Job, acquire
-from queuety_async.admin import Admin
+from queuety_async.admin import Admin, SchedulePage
 from queuety_async.middleware import ConcurrencyLimited
 from tests.support import eventually, has_counts, reaches
 
@@ -128,8 +128,21 @@ async def test_a_schedule_shows_its_next_run_until_no_worker_declares_it(app, we
 
     # A schedule takes too long to lapse for a test to wait.
     (schedule,) = await Admin(app).schedules()
-    monkeypatch.setattr(Admin, "schedules", AsyncMock(return_value=[replace(schedule, active=False)]))
+    lapsed = SchedulePage([replace(schedule, active=False)], None)
+    monkeypatch.setattr(Admin, "schedule_page", AsyncMock(return_value=lapsed))
     assert await shows("stopped no running worker declares it")
+
+
+async def test_schedules_come_in_pages(app, web):
+    names = [f"{n:02} & <co>" for n in range(51)]
+    for name in names:
+        await app.schedules.put(name, Mail(), every=3600)
+    first = await web.get("/schedules")
+    (following,) = [link for link in links(first) if "/schedules?after=" in link]
+    last = words(await web.get(following))
+    assert [name for name in names if name in words(first)] == names[:50]
+    assert [name for name in names if name in last] == names[50:]
+    assert "← First" in last and "Next →" not in last
 
 
 async def test_a_queue_is_not_active_if_no_worker_defines_its_jobs(app, web, workers):
