@@ -43,10 +43,7 @@ class Schedules:
         An unchanged rule keeps its next run, and a paused schedule stays paused.
         Raises `TypeError`, `PayloadError` or `ValueError`, the last also if the name is declared in code.
         """
-        definition = Definition(name_of("name", name), *checked(job, options))
-        read_rule(definition.rule.text)  # Workers have only the text, so a time zone must be known by its name.
-        if name in self._declarations:
-            raise _is_declared(name)
+        definition = self._storable(name, job, options)
         (clock,) = await self._fetch_row(connection, "schedule_clock")
         tick = definition.tick_after(clock.astimezone(UTC))
         (is_stored,) = await self._fetch_row(connection, "put_schedule", to_json(tick))
@@ -58,8 +55,7 @@ class Schedules:
 
         Raises `ValueError` if it is declared in code.
         """
-        if name_of("name", name) in self._declarations:
-            raise _is_declared(name)
+        self._refuse_declared(name)
         is_deleted, is_declared = await self._fetch_row(connection, "delete_schedule", name)
         if is_declared:
             raise _is_declared(name)
@@ -112,6 +108,16 @@ class Schedules:
     def ticking(self) -> AbstractAsyncContextManager[None]:
         """A worker keeps this entered for as long as it runs."""
         return self._runners[asyncio.get_running_loop()].beside_worker()
+
+    def _storable(self, name: str, job: Job, options: TickOptions) -> Definition:
+        self._refuse_declared(name)
+        definition = Definition(name, *checked(job, options))
+        read_rule(definition.rule.text)  # Workers have only the text, so a time zone must be known by its name.
+        return definition
+
+    def _refuse_declared(self, name: str) -> None:
+        if name_of("name", name) in self._declarations:
+            raise _is_declared(name)
 
     async def _set_paused(self, name: str, connection: Any, is_paused: bool, next_runs: str | None) -> bool:
         (has_changed,) = await self._fetch_row(connection, "set_schedule_paused", name, is_paused, next_runs)

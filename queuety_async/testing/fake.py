@@ -12,12 +12,15 @@ from unittest.mock import patch
 from ..app import Queuety
 from ..client.ref import JobRef
 from ..client.rows import Options, Row
+from ..core.checks import name_of
 from ..core.context import stand_ins
 from ..core.errors import ConfigurationError
 from ..core.job import Job
 from ..core.options import DispatchOptions, StartOptions
 from ..core.payload import decode
 from ..flows import Flow, FlowRef
+from ..schedules import ScheduleNotFound, Schedules
+from ..schedules.definition import TickOptions
 from ..worker import Worker
 from .callers import PassingCallers
 
@@ -44,6 +47,9 @@ class FakeQueue:
         """Every job that was dispatched, in order, with those of chains and batches."""
         self.flows: list[Flow] = []
         """Every chain and batch that was dispatched."""
+        self.schedules: dict[str, Dispatched] = {}
+        """The job and the options of each schedule that was put and has not been deleted."""
+        self.paused_schedules: set[str] = set()
         self._ids = count(1)
         self._undo = ExitStack()
 
@@ -67,12 +73,42 @@ class FakeQueue:
         self._undo.enter_context(patch.multiple(Queuety, _open=_do_nothing, _opened=_no_database, **recorders))
         self._undo.enter_context(patch.multiple(Worker, __aenter__=_open_app_only, __aexit__=_close_app_only))
         self._undo.enter_context(patch.object(Queuety, "callers", property(lambda _: PassingCallers())))
+        self._fake_schedules()
         stand_ins.append(Queuety())
         self._undo.callback(stand_ins.pop)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
+
+    def _fake_schedules(self) -> None:
+        async def put(
+            of: Schedules, name: str, job: Job, *, connection: Any = None, **options: Unpack[TickOptions]
+        ) -> None:
+            payload = of._storable(name, job, options).row.payload
+            self.schedules[name] = Dispatched(decode(type(job), payload), dict(options))
+
+        async def delete(of: Schedules, name: str, *, connection: Any = None) -> bool:
+            of._refuse_declared(name)
+            self.paused_schedules.discard(name)
+            return self.schedules.pop(name, None) is not None
+
+        async def pause(of: Schedules, name: str, *, connection: Any = None) -> bool:
+            was_paused = is_paused(of, name)
+            self.paused_schedules.add(name)
+            return not was_paused
+
+        async def resume(of: Schedules, name: str, *, connection: Any = None) -> bool:
+            was_paused = is_paused(of, name)
+            self.paused_schedules.discard(name)
+            return was_paused
+
+        def is_paused(of: Schedules, name: str) -> bool:
+            if name_of("name", name) not in self.schedules and name not in of._declarations:
+                raise ScheduleNotFound(f"there is no schedule {name!r}: none was put, and the app declares none")
+            return name in self.paused_schedules
+
+        self._undo.enter_context(patch.multiple(Schedules, put=put, delete=delete, pause=pause, resume=resume))
 
     def _record(self, jobs: Iterable[tuple[Job, Row]], options: Mapping[str, object]) -> list[int]:
         ids = []

@@ -5,7 +5,8 @@ from fastapi import FastAPI
 from starlette.testclient import TestClient
 
 from queuety_async import Batch, Chain, ConfigurationError, Job, PayloadError, Queuety
-from queuety_async.testing import FakeQueue
+from queuety_async.schedules import ScheduleNotFound
+from queuety_async.testing import Dispatched, FakeQueue
 
 
 class Mail(Job, queue="mail"):
@@ -105,3 +106,32 @@ async def test_the_fake_has_no_results_and_ends_with_its_block():
         await Other().dispatch()
     with pytest.raises(ConfigurationError, match="no database was chosen"):
         await Queuety().__aenter__()
+
+
+async def test_stored_schedules_are_kept_in_memory(fake_queue):
+    schedules = Queuety().schedules
+    await schedules.put("digest", Mail(["a"]), every=60)
+    assert [await schedules.pause("digest"), await schedules.pause("digest")] == [True, False]
+    await schedules.put("digest", Mail(["b"]), cron="0 3 * * *", connection=object())
+    assert fake_queue.schedules == {"digest": Dispatched(Mail(["b"]), {"cron": "0 3 * * *"})}
+    assert fake_queue.paused_schedules == {"digest"}
+    assert [await schedules.resume("digest"), await schedules.resume("digest")] == [True, False]
+    await schedules.pause("digest")
+    assert [await schedules.delete("digest"), await schedules.delete("digest")] == [True, False]
+    assert (fake_queue.schedules, fake_queue.paused_schedules) == ({}, set())
+    fake_queue.assert_nothing_dispatched()
+
+
+async def test_schedules_are_checked_as_real_ones_are(fake_queue):
+    app = Queuety()
+    app.schedule(Other(), every=60, name="declared")
+    assert await app.schedules.pause("declared")
+    for change in app.schedules.put("declared", Other(), every=60), app.schedules.delete("declared"):
+        with pytest.raises(ValueError, match="is declared"):
+            await change
+    with pytest.raises(ValueError, match="cron"):
+        await app.schedules.put("digest", Other(), cron="daily")
+    with pytest.raises(ScheduleNotFound):
+        await app.schedules.resume("digest")
+    with pytest.raises(ConfigurationError, match="`queuety` fixture"):
+        await app.schedules.run_now("declared")
