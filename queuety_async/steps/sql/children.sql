@@ -7,7 +7,8 @@ CREATE FUNCTION queuety.start_children(
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT queuety.lock_own_job(of_job, claim) THEN RETURN false; END IF;
-    IF (SELECT order_key FROM queuety.live WHERE id = of_job) IN (SELECT s ->> 'order_key' FROM json_array_elements(settings) s) THEN
+    IF (SELECT order_key FROM queuety.live WHERE id = of_job)
+       IN (SELECT s ->> 'order_key' FROM json_array_elements(settings) s) THEN
         RAISE 'a child has the in_order key of its parent, so each would wait for the other' USING ERRCODE = '22023';
     END IF;
     INSERT INTO queuety.steps (job, name, kind, status, started_at)
@@ -32,7 +33,8 @@ BEGIN
         FROM unnest(jobs) w(job), LATERAL (
             SELECT parent, child, (SELECT true FROM queuety.live WHERE id = child FOR UPDATE SKIP LOCKED) AS is_locked
             FROM queuety.children
-            WHERE (SELECT status = 'cancelled' FROM queuety.history WHERE id = w.job) AND parent = w.job AND status IS NULL
+            WHERE (SELECT status = 'cancelled' FROM queuety.history WHERE id = w.job)
+              AND parent = w.job AND status IS NULL
               AND (SELECT cancelling IS DISTINCT FROM 'now' FROM queuety.live WHERE id = child) OFFSET 0) c
         GROUP BY parent
     LOOP
@@ -86,7 +88,8 @@ BEGIN
     -- A transaction may wait for the gates only once, and this one may yet need to.
     IF concerns.locks THEN
         WITH ended AS (
-            UPDATE queuety.kept_locks k SET is_over = true FROM finished f WHERE k.job BETWEEN f.id AND f.id RETURNING job
+            UPDATE queuety.kept_locks k SET is_over = true FROM finished f
+            WHERE k.job BETWEEN f.id AND f.id RETURNING job
         )
         SELECT array_agg(DISTINCT job) INTO jobs FROM ended;
         PERFORM queuety.follow_up_later(jobs);

@@ -7,7 +7,8 @@ FROM queuety.steps WHERE job = $1
 SELECT queuety.start_children($1, $2, $3, $4, $5, $6)
 
 -- name: child_endings
-SELECT child, name, status, result, reason, last_error FROM queuety.children WHERE parent = $1 AND step = $2 ORDER BY child
+SELECT child, name, status, result, reason, last_error FROM queuety.children
+WHERE parent = $1 AND step = $2 ORDER BY child
 
 -- name: keep_locks
 SELECT queuety.keep_locks($1, $2, $3)

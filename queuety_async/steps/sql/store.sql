@@ -37,7 +37,8 @@ BEGIN
     WITH given AS MATERIALIZED (
         SELECT s.*, j.has_steps, j.has_spent
         FROM (SELECT unnest(jobs), unnest(c.claims::int[]), unnest(c.names), unnest(c.kinds), unnest(c.results),
-                     unnest(c.seconds::float8[]), generate_series(1, cardinality(jobs))) s(job, claim, name, kind, result, seconds, n)
+                     unnest(c.seconds::float8[]), generate_series(1, cardinality(jobs)))
+             s(job, claim, name, kind, result, seconds, n)
         LEFT JOIN LATERAL (
             SELECT has_steps, queuety.has_spent_attempts(live) AS has_spent FROM queuety.live
             WHERE id = s.job AND claims = s.claim AND status = 'processing' LIMIT 1) j ON true
@@ -45,10 +46,12 @@ BEGIN
         INSERT INTO queuety.steps (job, name, kind, status, result, started_at, finished_at, due_at)
         SELECT job, name, kind, CASE kind WHEN 'run' THEN 'done' ELSE 'waiting' END, result,
                queuety.after(CASE kind WHEN 'run' THEN -seconds ELSE 0 END),
-               CASE kind WHEN 'run' THEN statement_timestamp() END, CASE WHEN kind <> 'run' THEN queuety.after(seconds) END
+               CASE kind WHEN 'run' THEN statement_timestamp() END,
+               CASE WHEN kind <> 'run' THEN queuety.after(seconds) END
         FROM given WHERE has_steps IS NOT NULL ON CONFLICT DO NOTHING
     )
-    SELECT array_agg(n) FILTER (WHERE has_steps IS NULL), array_agg(n) FILTER (WHERE kind <> 'run' AND has_steps IS NOT NULL),
+    SELECT array_agg(n) FILTER (WHERE has_steps IS NULL),
+           array_agg(n) FILTER (WHERE kind <> 'run' AND has_steps IS NOT NULL),
            array_agg(job) FILTER (WHERE NOT has_steps), array_agg(job) FILTER (WHERE has_spent AND kind = 'run')
     INTO refused, waits, first, spent FROM given;
     PERFORM queuety.note_first_steps(first), queuety.refresh_attempts(spent);
@@ -67,8 +70,10 @@ BEGIN
     END IF;
     PERFORM queuety.end_waits(array_agg(jobs[n]), array_agg(names[n])) FROM unnest(stored.waits) n;
     RETURN json_build_object('refused', stored.refused, 'waits', (
-        SELECT json_object_agg(n, json_build_array(status, result, queuety.seconds(due_at) - queuety.seconds(clock_timestamp())))
-        FROM unnest(stored.waits) n, LATERAL (SELECT * FROM queuety.steps WHERE job = jobs[n] AND name = names[n] LIMIT 1) s));
+        SELECT json_object_agg(
+            n, json_build_array(status, result, queuety.seconds(due_at) - queuety.seconds(clock_timestamp())))
+        FROM unnest(stored.waits) n,
+             LATERAL (SELECT * FROM queuety.steps WHERE job = jobs[n] AND name = names[n] LIMIT 1) s));
 EXCEPTION WHEN OTHERS THEN
     RETURN json_build_object('error', SQLERRM, 'sqlstate', SQLSTATE);
 END $$;
@@ -112,8 +117,11 @@ DECLARE
 BEGIN
     IF gates = '{}' THEN RETURN; END IF;
     PERFORM queuety.lock_gates(gates);
-    FOR freed IN DELETE FROM queuety.kept_locks WHERE job = ANY (jobs) AND gate = ANY (gates) AND is_over RETURNING * LOOP
-        PERFORM queuety.apply_reports(-freed.job, ARRAY[queuety.release_report(freed.gate, 0)], queuety.seconds(clock_timestamp()));
+    FOR freed IN
+        DELETE FROM queuety.kept_locks WHERE job = ANY (jobs) AND gate = ANY (gates) AND is_over RETURNING *
+    LOOP
+        PERFORM queuety.apply_reports(
+            -freed.job, ARRAY[queuety.release_report(freed.gate, 0)], queuety.seconds(clock_timestamp()));
     END LOOP;
     PERFORM queuety.wake_gates(gates);
 END $$;
@@ -127,7 +135,8 @@ BEGIN
 END $$;
 
 -- Has jobs that were just retried begin again from nothing, and returns them.
-CREATE FUNCTION queuety.start_afresh(jobs bigint[]) RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+CREATE FUNCTION queuety.start_afresh(jobs bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     PERFORM queuety.cancel(array_agg(child), 'its parent was started afresh')
     FROM queuety.children WHERE parent = ANY (jobs) AND status IS NULL HAVING count(*) > 0;
@@ -161,7 +170,8 @@ END $$;
 CREATE FUNCTION queuety.describe_steps(of_job bigint) RETURNS text LANGUAGE sql STABLE SET timezone = 'UTC' AS $$
     SELECT coalesce(json_agg(json_build_object(
         'name', s.name, 'kind', kind, 'status', s.status, 'started_at', started_at, 'finished_at', finished_at,
-        'due_at', due_at, 'children', coalesce(c.ids, '{}'), 'children_ended', c.ended) ORDER BY started_at, s.name), '[]')::text
+        'due_at', due_at, 'children', coalesce(c.ids, '{}'), 'children_ended', c.ended
+    ) ORDER BY started_at, s.name), '[]')::text
     FROM queuety.steps s, LATERAL (
         SELECT array_agg(child ORDER BY child) AS ids, count(status) AS ended FROM queuety.children
         WHERE s.kind = 'children' AND parent = s.job AND step = s.name) c

@@ -9,9 +9,11 @@
 CREATE FUNCTION queuety.end_of_wait(s queuety.steps) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT CASE
         WHEN s.kind = 'children' THEN CASE WHEN (
-            SELECT true FROM queuety.children WHERE parent = s.job AND step = s.name AND status IS NULL LIMIT 1) IS NULL THEN 'done' END
+            SELECT true FROM queuety.children WHERE parent = s.job AND step = s.name AND status IS NULL LIMIT 1
+        ) IS NULL THEN 'done' END
         WHEN s.kind = 'signal' AND (
-            SELECT (sent_at > s.due_at) IS NOT TRUE FROM queuety.signals WHERE job = s.job AND name = s.name) THEN 'done'
+            SELECT (sent_at > s.due_at) IS NOT TRUE FROM queuety.signals WHERE job = s.job AND name = s.name
+        ) THEN 'done'
         WHEN s.due_at <= statement_timestamp() THEN CASE s.kind WHEN 'signal' THEN 'timed out' ELSE 'done' END END
 $$;
 
@@ -65,7 +67,8 @@ BEGIN
 
     WITH over AS MATERIALIZED (
         SELECT s.job, s.name,
-               (SELECT true FROM queuety.live WHERE id = s.job AND (place = 'steps') IS TRUE FOR UPDATE SKIP LOCKED) AS is_locked
+               (SELECT true FROM queuety.live WHERE id = s.job AND (place = 'steps') IS TRUE
+                FOR UPDATE SKIP LOCKED) AS is_locked
         FROM (SELECT unnest(jobs) EXCEPT SELECT unnest(busy)) w(job), LATERAL (
             SELECT job, name FROM queuety.steps
             WHERE (SELECT place = 'steps' FROM queuety.live WHERE id = w.job)
@@ -126,7 +129,8 @@ BEGIN
     SELECT status INTO job_status FROM queuety.stored_jobs WHERE id = to_job;
     IF job_status IN ('pending', 'waiting', 'processing') THEN
         PERFORM queuety.commit_durably(), queuety.use_outbox();
-        INSERT INTO queuety.signals (job, name, value) VALUES (to_job, signal_name, signal_value) ON CONFLICT DO NOTHING;
+        INSERT INTO queuety.signals (job, name, value) VALUES (to_job, signal_name, signal_value)
+        ON CONFLICT DO NOTHING;
         is_first := FOUND;
         PERFORM queuety.follow_up_later(ARRAY[to_job]) WHERE is_first;
         xact := pg_current_xact_id_if_assigned();
