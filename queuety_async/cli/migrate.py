@@ -12,7 +12,7 @@ from ..postgres.migrate import read_state
 from ..postgres.release import this_release
 from ..postgres.statements import Sql
 from . import logs
-from .common import database_options
+from .common import app_for, database_options
 
 
 @click.command()
@@ -27,14 +27,15 @@ from .common import database_options
 )
 def migrate(dsn: str | None, schema: str | None, print_sql: bool, after: int | None) -> None:
     """Install the schema, or bring it up to date."""
-    sql, latest = Sql(schema or "queuety"), this_release().version
+    app, latest = app_for(dsn, schema), this_release().version
+    sql = Sql(app.schema)
     if after is not None and not print_sql:
         raise click.ClickException("--from goes with --sql: without that, the database's own version is used")
     if after is not None and after > latest:
         raise click.ClickException(f"--from {after} is past version {latest}, which is the latest that this code knows")
     if not print_sql:
         logs.configure("info", "text", with_pid=False)
-        click.echo(f"The schema {sql.schema} is at version {asyncio.run(_upgrade(dsn, sql))}.")
+        click.echo(f"The schema {sql.schema} is at version {asyncio.run(_upgrade(app))}.")
         return
     # QUEUETY_DSN is not read here. It often names a database that is ahead of the ones that the script is for.
     if after is None:
@@ -42,8 +43,9 @@ def migrate(dsn: str | None, schema: str | None, print_sql: bool, after: int | N
     click.echo(sql.migration(after), nl=False)
 
 
-async def _upgrade(dsn: str | None, sql: Sql) -> int:
-    async with Queuety(dsn, schema=sql.schema) as app:
+async def _upgrade(app: Queuety) -> int:
+    app.auto_migrate = True
+    async with app:
         return (await read_state(app.db)).version
 
 
