@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from ..core.gates import Gate, GateState, Slot
+from ..postgres.arrays import array_text
 from .accounts import Accounts
 from .wire import Answer, Definition, Errands, LimitsArguments, Parking, Report, read_grants, read_states, to_json
 
@@ -215,4 +216,4 @@ def _ask_for(requests: list[_Request]) -> LimitsArguments:
             request_numbers.append(number)
             choices.append(position)
             costs.append(cost)
-    return LimitsArguments(None, to_json(asks), request_numbers, choices, costs)
+    return LimitsArguments(None, to_json(asks), *map(array_text, (request_numbers, choices, costs)))

@@ -91,13 +91,13 @@ class Errands(msgspec.Struct, omit_defaults=True):
 
 
 class LimitsArguments(msgspec.Struct):
-    """The arguments of run_limits(). The three arrays have an entry for each gate that each request needs."""
+    """The arguments of run_limits(). The three arrays, as text, have an entry for each gate that each request needs."""
 
     reports: str | None = None
     asks: str | None = None
-    requests: list[int] | None = None
-    choices: list[int] | None = None
-    costs: list[int] | None = None
+    requests: str | None = None
+    choices: str | None = None
+    costs: str | None = None
     errands: str | None = None
 
 

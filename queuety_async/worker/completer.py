@@ -13,6 +13,7 @@ from ..core.logs import get_logger
 from ..core.service import Alarm
 from ..limits.lines import Line
 from ..limits.wire import Parking, to_json
+from ..postgres.arrays import array_text
 from .outcome import COMPLETED, FINAL, Outcome
 from .run import Run
 from .wire import FinishedRuns, RequeuedRuns, WorkArguments
@@ -183,8 +184,12 @@ def parkings_of(batch: list[Entry]) -> list[Parking]:
     return parkings
 
 
+def _ids_and_claims(entries: list[Entry]) -> tuple[str, str]:
+    return array_text([entry.run.id for entry in entries]), array_text([entry.run.claim for entry in entries])
+
+
 def _finished_runs(entries: list[Entry]) -> FinishedRuns:
-    ids, claims = [entry.run.id for entry in entries], [entry.run.claim for entry in entries]
+    ids, claims = _ids_and_claims(entries)
     outcomes = [entry.outcome for entry in entries]
     if all(outcome is COMPLETED for outcome in outcomes):
         return FinishedRuns(ids, claims)
@@ -202,15 +207,14 @@ def _requeued_runs(entries: list[Entry]) -> RequeuedRuns:
     lines = [entry.line for entry in entries]
     costs = [line.costs if line else None for line in lines]
     return RequeuedRuns(
-        ids=[entry.run.id for entry in entries],
-        claims=[entry.run.claim for entry in entries],
+        *_ids_and_claims(entries),
         kinds=[_stored_kind(entry) for entry in entries],
         delays=_sparse([entry.outcome.delay for entry in entries]),
         reasons=_sparse([entry.outcome.reason for entry in entries]),
         errors=_sparse([entry.error for entry in entries]),
-        lines=_sparse([line.id if line else None for line in lines]),
-        stacks=_sparse([line.stack if line else None for line in lines]),
-        costs=_sparse([f"{{{','.join(map(str, each))}}}" if each else None for each in costs]),
+        lines=array_text([line.id if line else None for line in lines]) if any(lines) else None,
+        stacks=array_text([line.stack if line else None for line in lines]) if any(lines) else None,
+        costs=_sparse([array_text(each) if each else None for each in costs]),
     )
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from ..core.errors import DatabaseError, Defer, Return
 from ..core.gates import Gate, Slot, hash64
+from ..postgres.arrays import array_text
 from ..postgres.batching import Batcher
 from .session import Session
 
@@ -107,7 +108,8 @@ class AdvisoryLocks:
         answers = None
         if self._session.is_connected:
             try:
-                ((answers,),) = await self._session.fetch("swap_locks", unlocks, list(wanted), self._salt)
+                gates = array_text(unlocks), array_text(list(wanted))
+                ((answers,),) = await self._session.fetch("swap_locks", *gates, self._salt)
             except DatabaseError:
                 self._session.drop()  # Nothing else tells which locks a half-done statement left held.
         if answers is None or not self._session.is_connected:

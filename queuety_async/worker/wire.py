@@ -9,13 +9,14 @@ import msgspec
 
 from ..limits.wire import Answer as Answer
 from ..limits.wire import LimitsArguments
+from ..postgres.arrays import array_text
 
 
 class FinishedRuns(NamedTuple):
-    """The runs whose jobs have ended. Here and below, an array that would be all nulls is left out."""
+    """The runs whose jobs have ended. Here and below, numbers go as `array_text`, and an array of nulls is left out."""
 
-    ids: list[int]
-    claims: list[int]
+    ids: str
+    claims: str
     statuses: list[str] | None = None
     results: list[str | None] | None = None
     reasons: list[str | None] | None = None
@@ -25,14 +26,14 @@ class FinishedRuns(NamedTuple):
 class RequeuedRuns(NamedTuple):
     """The runs whose jobs go back, to a lane or to a line."""
 
-    ids: list[int]
-    claims: list[int]
+    ids: str
+    claims: str
     kinds: list[str]
     delays: list[float | None] | None
     reasons: list[str | None] | None
     errors: list[str | None] | None
-    lines: list[int | None] | None
-    stacks: list[int | None] | None
+    lines: str | None
+    stacks: str | None
     costs: list[str | None] | None
 
 
@@ -141,15 +142,10 @@ class CheckpointAnswer(msgspec.Struct):
 
 
 def checkpoint_columns(checkpoints: list[Checkpoint]) -> tuple[Any, ...]:
-    """Arrays of numbers go as text, which costs a fraction of what the driver spends on each of their items."""
     jobs, claims, names, kinds, results, seconds = map(
         list, zip(*map(msgspec.structs.astuple, checkpoints), strict=True)
     )
-    return _array_text(jobs), _array_text(claims), names, kinds, results, _array_text(seconds)
-
-
-def _array_text(numbers: list[Any]) -> str:
-    return f"{{{msgspec.json.encode(numbers)[1:-1].decode()}}}"
+    return array_text(jobs), array_text(claims), names, kinds, results, array_text(seconds)
 
 
 NO_DETAILS = Details()

@@ -27,7 +27,7 @@ $$;
 
 -- It commits before it answers, so that a process that is slow to read holds no lock.
 CREATE PROCEDURE queuety.call_limits(
-    caller bigint, generation int, reports text, asks text, requests int[], choices int[], costs int[], errands text,
+    caller bigint, generation int, reports text, asks text, requests text, choices text, costs text, errands text,
     INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT gates text DEFAULT NULL,
     INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL, INOUT lease_is_new boolean DEFAULT NULL
 ) LANGUAGE plpgsql AS $$

@@ -89,12 +89,13 @@ END $$;
 
 -- Applies what a process reports, serves the lines that this makes room for, and then admits its newcomers.
 CREATE FUNCTION queuety.run_limits(
-    me queuety.process, report_list text, ask_list text, requests int[], choices int[], costs int[], errand_list text,
+    me queuety.process, report_list text, ask_list text, requests text, choice_list text, costs text, errand_list text,
     OUT clock float8, OUT refusals int[], OUT gates text, OUT grants text, OUT jobs bigint[], OUT suspects int
 ) LANGUAGE plpgsql AS $$
 DECLARE
     reports queuety.report[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.report, report_list::json));
     asks queuety.ask[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.ask, ask_list::json));
+    choices int[] := choice_list::int[];
     e queuety.errands := json_populate_record(NULL::queuety.errands, errand_list::json);
     locked record := queuety.lock_for(
         me, ARRAY(SELECT id FROM unnest(reports) UNION ALL SELECT id FROM unnest(asks)), e);
@@ -115,7 +116,7 @@ BEGIN
         FROM queuety.serve(me, ARRAY(SELECT DISTINCT unnest(to_serve))) s;
     END IF;
     IF ask_list IS NOT NULL THEN
-        refusals := queuety.admit(me, asks, requests, choices, costs);
+        refusals := queuety.admit(me, asks, requests::int[], choices, costs::int[]);
     END IF;
     IF e.looks IS NOT NULL OR 0 <> ANY (refusals) THEN
         gates := queuety.describe_gates(e.looks || ARRAY(

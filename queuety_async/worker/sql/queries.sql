@@ -27,7 +27,7 @@ SELECT * FROM queuety.resync($1, $2, $3, $4)
 SELECT queuety.leave_workers($1)
 
 -- name: swap_locks
-SELECT queuety.swap_locks($1, $2, $3)
+SELECT queuety.swap_locks($1::text::bigint[], $2::text::bigint[], $3)
 
 -- name: poll
 SELECT *, queuety.seconds(clock_timestamp()) - queuety.seconds(statement_timestamp()) AS seconds

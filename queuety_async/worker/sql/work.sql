@@ -59,30 +59,33 @@ BEGIN
     WHERE live.id BETWEEN mine.id AND mine.id;
 END $$;
 
--- The outcomes of runs, as the arguments of finish() and of requeue().
+-- The outcomes of runs, as the arguments of finish() and of requeue(). Each field is an array, or the text of one.
 CREATE TYPE queuety.finished_runs AS (
-    ids bigint[], claims int[], statuses text[], results text[], reasons text[], errors text[]
+    ids text, claims text, statuses text[], results text[], reasons text[], errors text[]
 );
 CREATE TYPE queuety.requeued_runs AS (
-    ids bigint[], claims int[], kinds text[], delays float8[], reasons text[], errors text[],
-    lines bigint[], stacks bigint[], costs text[]
+    ids text, claims text, kinds text[], delays float8[], reasons text[], errors text[],
+    lines text, stacks text, costs text[]
 );
 
 -- Returns the jobs whose outcomes were refused, because those runs no longer own them.
 CREATE FUNCTION queuety.record_outcomes(f queuety.finished_runs, r queuety.requeued_runs, OUT refused bigint[])
 LANGUAGE plpgsql AS $$
 DECLARE
+    finished bigint[] := f.ids::bigint[];
+    requeued bigint[] := r.ids::bigint[];
     recorded bigint[] := '{}';
 BEGIN
-    IF f.ids IS NOT NULL THEN
-        recorded := queuety.finish(f.ids, f.claims, f.statuses, f.results, f.reasons, f.errors);
+    IF finished IS NOT NULL THEN
+        recorded := queuety.finish(finished, f.claims::int[], f.statuses, f.results, f.reasons, f.errors);
     END IF;
-    IF r.ids IS NOT NULL THEN
+    IF requeued IS NOT NULL THEN
         recorded := recorded || queuety.requeue(
-            r.ids, r.claims, r.kinds, r.delays, r.reasons, r.errors, r.lines, r.stacks, r.costs);
+            requeued, r.claims::int[], r.kinds, r.delays, r.reasons, r.errors,
+            r.lines::bigint[], r.stacks::bigint[], r.costs);
     END IF;
-    IF cardinality(recorded) < cardinality(f.ids || r.ids) THEN
-        refused := ARRAY(SELECT unnest(f.ids || r.ids) EXCEPT SELECT unnest(recorded));
+    IF cardinality(recorded) < cardinality(finished || requeued) THEN
+        refused := ARRAY(SELECT unnest(finished || requeued) EXCEPT SELECT unnest(recorded));
         DELETE FROM queuety.lingering_locks WHERE job = ANY (refused);
     END IF;
 END $$;
@@ -141,7 +144,7 @@ END $$;
 CREATE PROCEDURE queuety.work(
     worker int, generation int, classes text[], served text[], progress text, checkpoints queuety.checkpoints,
     finished queuety.finished_runs, requeued queuety.requeued_runs,
-    reports text, asks text, requests int[], choices int[], costs int[], errands text,
+    reports text, asks text, requests text, choices text, costs text, errands text,
     lanes text, wanted int, wanted_from_lines int, may_run_suspect boolean, look_for_suspect boolean, lead float8,
     INOUT known boolean DEFAULT NULL, INOUT refused bigint[] DEFAULT NULL, INOUT checkpoint_answer text DEFAULT NULL,
     INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT gates text DEFAULT NULL,
