@@ -106,7 +106,11 @@ async def test_a_worker_opens_its_own_connection_again_when_it_may(app, limited,
         await end_connections(app, "%CALL%")
         journal.release()
         await has_counts(app, completed=1)
-        assert len(await sql(app, "SELECT FROM pg_stat_activity WHERE usename = $1", app.schema)) == 3
+
+        async def has_its_three_and_one_for_schedules():
+            return len(await sql(app, "SELECT FROM pg_stat_activity WHERE usename = $1", app.schema)) == 4
+
+        await eventually(has_its_three_and_one_for_schedules)
 
 
 async def test_a_worker_with_no_connection_for_outcomes_takes_no_more_jobs(app, limited, journal, caplog):
