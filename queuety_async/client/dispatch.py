@@ -83,10 +83,6 @@ class Dispatcher:
 
     async def send(self, rows: Sequence[Row], patience: str | None = None) -> list[Stored]:
         """Commit rows on a connection of the app's. A unique key that is in use is waited for up to `patience`."""
-        if len(rows) == 1 and rows[0].is_plain:
-            text, arguments = self._db.sql["enqueue_one"], rows[0].arguments
-            ((id,),) = await self.commit(lambda connection: connection.fetch(text, *arguments))
-            return [(id, True)]
         if len(rows) == 1 or len(chunks := list(_chunks(rows))) == 1:
             return await self.commit(lambda connection: self._insert(connection, rows, False, patience))
 
@@ -103,10 +99,15 @@ class Dispatcher:
     async def _insert(
         self, connection: Any, rows: Sequence[Row], in_outbox: bool, patience: str | None = None
     ) -> list[Stored]:
-        is_unique = rows[0].settings.unique_key is not None
-        ids, created, transaction = await callers.fetch_row(
-            connection, self._db.sql["enqueue"], *Columns.of(rows), is_unique, in_outbox, patience
-        )
+        first, sql = rows[0], self._db.sql
+        if len(rows) == 1 and first.is_plain:
+            id, transaction = await callers.fetch_row(connection, sql["enqueue_one"], *first.arguments, in_outbox)
+            ids, created = [id], None
+        else:
+            is_unique = first.settings.unique_key is not None
+            ids, created, transaction = await callers.fetch_row(
+                connection, sql["enqueue"], *Columns.of(rows), is_unique, in_outbox, patience
+            )
         self._announcer.follow(transaction)
         return list(zip(ids, created or [True] * len(ids), strict=True))
 

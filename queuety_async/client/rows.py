@@ -51,7 +51,7 @@ class Row(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it can be stored by enqueue_one(), whose arguments are its `arguments`."""
+        """Whether it can be stored by enqueue_one(), whose first arguments are its `arguments`."""
         return self.settings.unique_key is None and self.settings.order_key is None
 
     @property

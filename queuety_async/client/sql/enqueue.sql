@@ -146,15 +146,17 @@ BEGIN
     xact := CASE WHEN in_outbox THEN pg_current_xact_id_if_assigned()::text END;
 END $$;
 
--- Stores a lone job that has no unique key and no order key, on a connection of ours. Someone is waiting for it, and
--- setting up the plans of enqueue() would be most of its cost.
-CREATE FUNCTION queuety.enqueue_one(settings json, payload text, OUT job bigint) LANGUAGE plpgsql AS $$
+-- Stores a lone job that has no unique key and no order key, and answers as enqueue() does. Someone is waiting for
+-- it, and setting up the plans of enqueue() would be most of its cost.
+CREATE FUNCTION queuety.enqueue_one(settings text, payload text, in_outbox boolean, OUT job bigint, OUT xact text)
+LANGUAGE plpgsql AS $$
 DECLARE
-    s queuety.settings := json_populate_record(NULL::queuety.settings, settings);
-    sent text;
+    s queuety.settings := json_populate_record(NULL::queuety.settings, settings::json);
+    sent text := CASE WHEN in_outbox THEN concat(queuety.commit_durably(), queuety.use_outbox()) END;
 BEGIN
     job := queuety.insert_job(s, payload, NULL, 0);
     sent := queuety.notify(
         'workers', 'due',
         '[' || queuety.head(s.queue, s.priority, coalesce(s.tenant, ''), queuety.start_time(s), job) || ']');
+    xact := CASE WHEN in_outbox THEN pg_current_xact_id()::text END;
 END $$;

@@ -4,7 +4,7 @@
 SELECT * FROM queuety.enqueue($1::text, $2::int[], $3::text[], $4::boolean, $5::boolean, $6::text)
 
 -- name: enqueue_one
-SELECT queuety.enqueue_one($1, $2)
+SELECT * FROM queuety.enqueue_one($1::text, $2::text, $3::boolean)
 
 -- name: complete
 SELECT * FROM queuety.complete($1::bigint, $2::int, $3::text, $4::int, $5::bigint[])
