@@ -129,7 +129,7 @@ async def test_a_locked_job_is_not_asked_for_in_a_tight_loop(app, release, conne
             release.set()
             statements.clear()
             await asyncio.sleep(1.5)
-            assert len(statements) < 60
+            assert len(statements) < 100  # A line is tried again every 20 ms.
         await reaches(ref, "completed")
 
 
