@@ -94,9 +94,13 @@ async def shares(dsn: str, tenants: int = 5, seconds: int = 10) -> None:
             began,
             began + seconds,
         )
+        starts = await value(app, "SELECT array_agg(result::text::float) FROM queuety.jobs WHERE result IS NOT NULL")
+    # Starts come in bursts, so the rate is taken over a whole number of them.
+    firsts = sorted(start for start in starts if start >= began)[::LIMIT]
+    used = (len(firsts) - 1) / (firsts[-1] - firsts[0])
     print(
         f"{tenants} backlogs at one limit, on three workers: {', '.join(map(str, counts))} starts, within "
-        f"{max(counts) / min(counts) - 1:.1%} of one another; the limit is {sum(counts) / LIMIT / seconds:.1%} used"
+        f"{max(counts) / min(counts) - 1:.1%} of one another; the limit is {used:.1%} used"
     )
 
 
