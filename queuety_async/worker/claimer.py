@@ -35,8 +35,9 @@ class Claimer:
     def expects_lines(self) -> bool:
         return bool(self._offers or self._had_lines)
 
-    def note_heads(self, heads: Iterable[Head], clock: int) -> None:
-        self._lanes.note(heads if self._queues is None else [h for h in heads if h.queue in self._queues], clock)
+    def note_heads(self, heads: Iterable[Head], clock: int, *, are_news: bool = True) -> None:
+        served = heads if self._queues is None else [head for head in heads if head.queue in self._queues]
+        self._lanes.note(served, clock, are_news=are_news)
         self._send_soon()
 
     def note_offer(self, queue: str, priority: int, *, needs_reply: bool = False) -> None:

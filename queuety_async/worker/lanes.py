@@ -72,8 +72,11 @@ class Lanes:
         self._later: list[tuple[float, Key]] = []  # This is a heap. An entry whose lane has moved on is ignored.
         self._claiming: list[tuple[Lane, tuple[int, int]]] = []
 
-    def note(self, heads: Iterable[Head], clock: int) -> None:
-        """Note where lanes begin. `clock` is the server's time now, in microseconds."""
+    def note(self, heads: Iterable[Head], clock: int, *, are_news: bool = True) -> None:
+        """Note where lanes begin. `clock` is the server's time now, in microseconds.
+
+        Unless the heads are news, those that are due count as backlogs.
+        """
         now = monotonic()
         for queue, priority, tenant, run_at, id in heads:
             lane = self._lanes.get(key := (queue, priority, tenant)) or self._lanes.setdefault(key, Lane(key))
@@ -83,7 +86,9 @@ class Lanes:
             # A poll notes the same head again each second, with a time that differs only by the round trip.
             if due_at < lane.due_at - 0.01 or due_at <= now < lane.due_at:
                 lane.due_at = due_at
-                if lane.state == "later":
+                if lane.state == "later" and due_at <= now and not are_news:
+                    self._turns_of(lane).old.append(lane)
+                elif lane.state == "later":
                     heapq.heappush(self._later, (due_at, key))
 
     def top_priorities(self) -> dict[str, int]:

@@ -33,12 +33,12 @@ class Poller:
         self.service = Service("looking for jobs", self._poll)
 
     def read_all(self) -> None:
-        """Read every lane now."""
+        """Read every lane now, or after the pass that is doing so, which must reach the last lane too."""
         self._restart = True
         self.service.wake()
 
     async def _poll(self) -> float:
-        if self._restart:
+        if self._restart and not self._is_reading_all:
             self._last_lane, self._restart, self._is_reading_all = None, False, True
         if self._last_lane is None:
             self._depth = DEPTH
@@ -48,14 +48,14 @@ class Poller:
         arguments = self._session.id, list(registry), self._queues, self._depth, self._last_lane
         (found,) = await self._connection.fetch("poll", *arguments)
         self._last_lane = found["last_lane"]
-        self._is_reading_all = self._is_reading_all and self._last_lane is not None
-        claimer.has_polled = claimer.has_polled or not (self._is_reading_all or self._restart)
+        if self._is_reading_all and self._last_lane is None:
+            self._is_reading_all, claimer.has_polled = False, True
         claimer.has_suspects = found["has_suspects"]
-        claimer.note_heads(read_heads(found["heads"] or "[]"), found["heads_at"])
+        claimer.note_heads(read_heads(found["heads"] or "[]"), found["heads_at"], are_news=False)
         if found["offer"]:
             claimer.note_offer(*read_offer(found["offer"]))
         self._exchange.sweep_in(found["wake_in"])
-        if self._is_reading_all:
+        if self._is_reading_all or self._restart:
             return 0
         # Behind an old snapshot the start of each lane is all dead rows, and polling must not take over.
         return min(max(POLL_EVERY, 20 * float(found["seconds"])), 30)

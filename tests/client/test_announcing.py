@@ -1,6 +1,7 @@
 """A caller's transaction sends no NOTIFY, which would serialise every commit on the server."""
 
 import asyncio
+import json
 import time
 
 import asyncpg
@@ -100,3 +101,26 @@ async def test_a_worker_finds_the_job_of_a_process_that_ended_before_the_commit(
             await gone.dispatch(Step(), connection=connection, **options)
         await has_counts(app, completed=2, timeout=10)
         await eventually(lambda: sql(app, "SELECT WHERE NOT EXISTS (SELECT FROM queuety.outbox)"))
+
+
+async def test_a_huge_dispatch_for_many_tenants_is_one_message_and_a_later_tenant_is_not_behind_it(
+    app, connection, no_polls
+):
+    class OfShop(Job, tenant="shop {shop}"):
+        shop: int
+
+        async def handle(self):
+            starts.append(self.shop)
+
+    starts, topics = [], []
+    (channel,) = (await sql(app, "SELECT queuety.channel('workers')"))[0]
+    await connection.add_listener(channel, lambda *message: topics.append(json.loads(message[-1])["topic"]))
+    async with app.worker(concurrency=10):
+        await (await Step().dispatch()).result(10)
+        await app.dispatch_many(OfShop(n % 5000) for n in range(15_000))
+        await eventually(lambda: starts)
+        await OfShop(-1).dispatch()
+        started_before = len(starts)
+        await has_counts(app, completed=15_002, timeout=60)
+    assert topics.count("due") == 2
+    assert starts.index(-1) - started_before < 2000

@@ -58,6 +58,11 @@ BEGIN
         RETURNING outbox
     )
     SELECT array_agg(outbox) INTO messages FROM taken;
+    -- A huge dispatch names each lane once for each of its chunks, and later news would wait behind all that.
+    IF (SELECT sum(octet_length(data)) FROM unnest(messages) WHERE topic = 'due') > 500000 THEN
+        messages := ARRAY(SELECT m FROM unnest(messages) m WHERE topic <> 'due');
+        PERFORM queuety.notify('workers', 'poll');
+    END IF;
     PERFORM queuety.notify(audience, topic, data) FROM unnest(messages) WHERE topic NOT IN ('order', 'steps');
     PERFORM queuety.advance_order(array_agg(order_key), array_agg(data::bigint))
     FROM unnest(messages) WHERE topic = 'order';
