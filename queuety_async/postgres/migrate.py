@@ -109,7 +109,8 @@ async def _migrate(db: Database, state: SchemaState) -> None:
     schema, script = db.sql.schema, db.sql.migration(state.version)
 
     async def apply(connection: asyncpg.Connection) -> None:
-        await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        await connection.execute("BEGIN")
+        await connection.execute("SET LOCAL statement_timeout = 0")
         try:
             await connection.execute(script)
         except asyncpg.InsufficientPrivilegeError as error:
