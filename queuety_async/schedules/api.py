@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any, Unpack
 
 from ..client.ref import JobRef, Source
@@ -44,8 +44,8 @@ class Schedules:
         Raises `TypeError`, `PayloadError` or `ValueError`, the last also if the name is declared in code.
         """
         definition = self._storable(name, job, options)
-        (clock,) = await self._fetch_row(connection, "schedule_clock")
-        tick = definition.tick_after(clock.astimezone(UTC))
+        (micros,) = await self._fetch_row(connection, "schedule_clock_micros")
+        tick = definition.tick_after(_time_of(micros))
         (is_stored,) = await self._fetch_row(connection, "put_schedule", to_json(tick))
         if not is_stored:
             raise _is_declared(name)
@@ -67,8 +67,8 @@ class Schedules:
 
     async def resume(self, name: str, *, connection: Any = None) -> bool:
         """Go on from the next tick. Returns false if it was not paused. Raises `ScheduleNotFound`."""
-        clock, rules = await self._fetch_row(connection, "schedule_rules", name_of("name", name))
-        next_runs = {text: read_rule(text).after(clock.astimezone(UTC)) for text in rules}
+        micros, rules = await self._fetch_row(connection, "schedule_rules", name_of("name", name))
+        next_runs = {text: read_rule(text).after(_time_of(micros)) for text in rules}
         return await self._set_paused(name, connection, False, to_json(next_runs))
 
     async def run_now(self, name: str) -> JobRef[Any]:
@@ -130,6 +130,11 @@ class Schedules:
         if connection is not None:
             return await callers.fetch_row(connection, db.sql[query], *args)
         return (await db.fetch(query, *args))[0]
+
+
+def _time_of(micros: int) -> datetime:
+    """A caller's connection is sent no timestamp, since its driver may not read the server's `DateStyle`."""
+    return datetime.fromtimestamp(micros / 1e6, UTC)
 
 
 def _not_found(name: str) -> ScheduleNotFound:

@@ -1,6 +1,9 @@
 -- name: schedule_clock
 SELECT queuety.schedule_clock()
 
+-- name: schedule_clock_micros
+SELECT queuety.to_micros(queuety.schedule_clock())
+
 -- name: declare_schedules
 SELECT * FROM queuety.declare_schedules($1)
 
@@ -23,7 +26,8 @@ SELECT queuety.put_schedule($1::text)
 SELECT * FROM queuety.delete_schedule($1::text)
 
 -- name: schedule_rules
-SELECT queuety.schedule_clock(), ARRAY(SELECT rule FROM queuety.schedule_rules WHERE name = $1::text)
+SELECT queuety.to_micros(queuety.schedule_clock()),
+       ARRAY(SELECT rule FROM queuety.schedule_rules WHERE name = $1::text)
 
 -- name: set_schedule_paused
 SELECT queuety.set_schedule_paused($1::text, $2::boolean, $3::text)
