@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 import uuid
 from functools import partial
@@ -59,6 +60,28 @@ async def empty_database(dsn):
     yield urlsplit(dsn)._replace(path=f"/{name}").geturl()
     await connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
     await connection.close()
+
+
+@pytest.fixture
+async def users_database(empty_database):
+    """An empty database in which a user's program can also keep tables of its own, through any driver."""
+    address = urlsplit(empty_database)
+    connection = await asyncpg.connect(empty_database)
+    for setting in "search_path = public", "DateStyle = ISO":
+        await connection.execute(f"ALTER DATABASE {address.path[1:]} SET {setting}")
+    await connection.close()
+    return address._replace(query=re.sub("sslmode=disable&?", "", address.query)).geturl()
+
+
+@pytest.fixture
+async def django_runs_here(dsn):
+    from django.db.backends.postgresql.features import DatabaseFeatures
+
+    connection = await asyncpg.connect(dsn)
+    major = connection.get_server_version().major
+    await connection.close()
+    if (major,) < DatabaseFeatures.minimum_database_version:
+        pytest.skip(f"this Django does not support PostgreSQL {major}")
 
 
 @pytest.fixture

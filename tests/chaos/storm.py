@@ -16,6 +16,7 @@ from .record import Fault
 # Until the time in `refusing`, history refuses the outcome of one job in 300.
 REFUSALS = """
     CREATE TABLE queuety.refusing AS SELECT now() AS until;
+    ALTER TABLE queuety.refusing REPLICA IDENTITY FULL;
     CREATE FUNCTION queuety.refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
         IF clock_timestamp() < (SELECT until FROM queuety.refusing) THEN RAISE object_in_use; END IF;
         RETURN NEW;

@@ -46,8 +46,8 @@ class Shop:
 
 
 @pytest.fixture
-async def shop(tmp_path, empty_database):
-    shop = Shop(tmp_path, empty_database)
+async def shop(tmp_path, users_database, django_runs_here):
+    shop = Shop(tmp_path, users_database)
     yield shop
     for process in shop.processes:
         process.terminate()

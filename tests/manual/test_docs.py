@@ -41,14 +41,14 @@ def released_programs():
 
 
 @pytest.mark.parametrize("code", [*blocks("python"), *released_programs()])
-def test_program_runs(code, empty_database, tmp_path):
+def test_program_runs(code, users_database, tmp_path):
     (tmp_path / "block.py").write_text(code, "utf-8")
     runner = ["-m", "pytest", "-q"] if re.search(r"^(async )?def test_", code, re.MULTILINE) else []
     path = os.pathsep.join([os.path.dirname(EXECUTABLE), os.environ["PATH"]])
     done = subprocess.run(
         [sys.executable, *runner, "block.py"],
         cwd=tmp_path,
-        env=os.environ | {"QUEUETY_DSN": empty_database, "PATH": path},
+        env=os.environ | {"QUEUETY_DSN": users_database, "PATH": path},
         capture_output=True,
         text=True,
         timeout=90,

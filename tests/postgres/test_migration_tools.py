@@ -84,7 +84,13 @@ async def migrate_with(tool, script, folder, dsn, schema):
     assert done.returncode == 0, done.stderr[:3000] + done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("tool", ["asyncpg", "psycopg", "django"])
+@pytest.fixture(params=["asyncpg", "psycopg", "django"])
+def tool(request):
+    if request.param == "django":
+        request.getfixturevalue("django_runs_here")
+    return request.param
+
+
 @pytest.mark.parametrize("change", ["install", "upgrade"])
 async def test_a_migration_tool_runs_the_script(tool, change, request, journal, tmp_path, db, dsn, schema):
     if change == "upgrade":
