@@ -19,6 +19,8 @@ LANES_PER_CLAIM = 64
 # doubles from the first of these seconds to the second.
 LOCKED_PAUSE = 0.005
 LONGEST_LOCKED_PAUSE = 0.1
+# A poll may find a job just before its notification is read, so only an older head is taken for a backlog's.
+BACKLOG_AFTER = 0.25
 
 Key = tuple[str, int, str]
 
@@ -75,7 +77,7 @@ class Lanes:
     def note(self, heads: Iterable[Head], clock: int, *, are_news: bool = True) -> None:
         """Note where lanes begin. `clock` is the server's time now, in microseconds.
 
-        Unless the heads are news, those that are due count as backlogs.
+        Unless the heads are news, those that have been due for some time count as backlogs.
         """
         now = monotonic()
         for queue, priority, tenant, run_at, id in heads:
@@ -86,7 +88,7 @@ class Lanes:
             # A poll notes the same head again each second, with a time that differs only by the round trip.
             if due_at < lane.due_at - 0.01 or due_at <= now < lane.due_at:
                 lane.due_at = due_at
-                if lane.state == "later" and due_at <= now and not are_news:
+                if lane.state == "later" and due_at <= now - BACKLOG_AFTER and not are_news:
                     self._turns_of(lane).old.append(lane)
                 elif lane.state == "later":
                     heapq.heappush(self._later, (due_at, key))
