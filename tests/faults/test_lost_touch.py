@@ -34,9 +34,11 @@ def dsn(server):
     return server.dsn
 
 
-async def claim_unheard(app, proxy):
+async def claim_unheard(app, proxy, worker):
     """Have the worker behind the proxy claim a job, and hold its answer back. Returns the job."""
     await (await app.dispatch(Task("warm"))).result(30)
+    # The result may get here before the worker's own answer has passed the proxy.
+    await worker._runtime.exchange.batcher.idle()
     proxy.stall(requests=False)
     ref = await app.dispatch(Task("lost"), in_order="k")
     await reaches(ref, "processing")
@@ -44,8 +46,8 @@ async def claim_unheard(app, proxy):
 
 
 async def test_a_claim_whose_answer_is_lost_is_undone_even_if_its_row_is_locked(app, proxy, connection, journal):
-    async with Queuety(proxy.dsn, schema=app.schema, direct_dsn=app.dsn).worker():
-        ref = await claim_unheard(app, proxy)
+    async with Queuety(proxy.dsn, schema=app.schema, direct_dsn=app.dsn).worker() as worker:
+        ref = await claim_unheard(app, proxy, worker)
         async with connection.transaction():
             await connection.execute(f"SELECT FROM {app.schema}.live FOR UPDATE")
             proxy.drop()
@@ -55,8 +57,8 @@ async def test_a_claim_whose_answer_is_lost_is_undone_even_if_its_row_is_locked(
 
 
 async def test_a_claim_that_is_answered_after_the_worker_was_given_up_starts_nothing(app, proxy, journal):
-    async with Queuety(proxy.dsn, schema=app.schema, direct_dsn=app.dsn).worker():
-        ref = await claim_unheard(app, proxy)
+    async with Queuety(proxy.dsn, schema=app.schema, direct_dsn=app.dsn).worker() as worker:
+        ref = await claim_unheard(app, proxy, worker)
         await eventually(lambda: sql(app, "SELECT FROM queuety.workers, queuety.rescue(id, seen_at) r WHERE r = 1"))
         await eventually(lambda: sql(app, "SELECT FROM queuety.workers WHERE id = 2"))
         proxy.resume()
