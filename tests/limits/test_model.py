@@ -2,7 +2,9 @@
 
 import pytest
 
+from queuety_async import Queuety
 from tests.chaos.sabotage import rewrite
+from tests.support import sql
 
 from .model import Model, Violation
 
@@ -25,9 +27,17 @@ async def test_the_four_rules_hold_and_every_job_ends_as_predicted(app, seed):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-async def test_a_rule_that_is_broken_on_purpose_is_noticed(app, fault):
+async def test_a_rule_that_is_broken_on_purpose_is_noticed(dsn, schema, fault):
+    """Whether a workload meets the fault depends on its timing, so another follows if one does not."""
     rule, edits = FAULTS[fault]
-    for edit in edits:
-        await rewrite(app, *edit)
+
+    async def run_workloads():
+        for seed in range(1, 6):
+            async with Queuety(dsn, schema=schema) as app:
+                for edit in edits:
+                    await rewrite(app, *edit)
+                await Model(app, seed, patience=3 if rule == 2 else 30).run()
+                await sql(app, f"DROP SCHEMA {schema} CASCADE")
+
     with pytest.raises(Violation, match=f"rule {rule}"):
-        await Model(app, seed=1, patience=3 if rule == 2 else 30).run()
+        await run_workloads()
