@@ -5,8 +5,8 @@ import asyncio
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from . import environment, report, scenarios
-from .contenders import NAMES
+from . import chart, environment, report, scenarios
+from .contenders import GRAPHILE, NAMES
 from .harness import server
 from .scenarios import SCENARIOS
 
@@ -41,18 +41,19 @@ def parse_arguments() -> argparse.Namespace:
 
 
 async def compare(dsn: str, args: argparse.Namespace) -> None:
-    machine = await report.machine(dsn)
-    chosen = [SCENARIOS[key] for key in args.only]
-    results = await scenarios.run(dsn, chosen, args.contenders, args.jobs, args.runs)
-    method = report.method(args.contenders, args.jobs, args.runs)
-    print(report.table(results, args.contenders), method, machine, sep="\n\n")
+    machine = await report.machine(dsn, args.contenders)
+    results = await scenarios.run(dsn, scenarios.chosen(args.only), args.contenders, args.jobs, args.runs)
+    parts = report.summary(results), report.python_peers(results), report.method(results, args.jobs, args.runs), machine
+    print(*filter(None, parts), sep="\n\n")
     if args.chart:
         args.chart.parent.mkdir(parents=True, exist_ok=True)
-        args.chart.write_text(report.chart(results), encoding="utf-8")
+        args.chart.write_text(chart.draw(results), encoding="utf-8")
 
 
 if __name__ == "__main__":
     arguments = parse_arguments()
     environment.enter(arguments.python)
+    if GRAPHILE in arguments.contenders and not environment.install_graphile():
+        arguments.contenders.remove(GRAPHILE)
     with server(arguments.dsn) as server_dsn:
         asyncio.run(compare(server_dsn, arguments))

@@ -12,7 +12,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from time import monotonic
-from urllib.parse import parse_qs, urlsplit
 
 import uvloop
 
@@ -20,6 +19,7 @@ from queuety_async import Job, Queuety
 
 from .fleet import cpu_share, fresh_app, megabytes, until, value, workers
 from .harness import Parent, child, connect, server
+from .proxy import distant
 
 MODULE = "benchmarks.breadth"
 
@@ -48,7 +48,7 @@ class Load:
     options: Callable[[int], dict[str, object]] = lambda group: {}
     before: str | None = None
     workers: int = 1
-    delay: float = 0
+    round_trip: float = 0
 
 
 def filler(table: str, count: int, columns: str, values: str) -> str:
@@ -73,7 +73,7 @@ LOADS = [
     Load("Results", fields={"answers": True}),
     Load("5 ms jobs", 50_000, {"seconds": 0.005}),
     Load("Four workers", workers=4),
-    Load("2 ms to the database", 50_000, delay=0.001),
+    Load("2 ms to the database", 50_000, round_trip=0.002),
 ]
 SMALL = 1000
 
@@ -85,30 +85,10 @@ async def api_worker(parent: Parent, dsn: str) -> None:
         await asyncio.Future()
 
 
-async def delaying_proxy(parent: Parent, dsn: str, delay: float) -> None:
-    url, loop = urlsplit(dsn), asyncio.get_running_loop()
-
-    async def pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        while data := await reader.read(1 << 20):
-            await asyncio.sleep(delay)
-            writer.write(data)
-        writer.close()
-
-    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        far_reader, far_writer = await asyncio.open_unix_connection(f"{parse_qs(url.query)['host'][0]}/.s.PGSQL.5432")
-        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer), return_exceptions=True)
-
-    proxy = await asyncio.start_server(serve, "127.0.0.1", 0)
-    parent.send(f"postgresql://{url.username}@127.0.0.1:{proxy.sockets[0].getsockname()[1]}{url.path}")
-    await loop.create_future()
-
-
 async def measure(app: Queuety, load: Load, jobs: int, command: bool) -> tuple[float, float]:
     """Jobs a second, dispatched and then drained. The workers wait behind paused queues until all are in."""
     async with AsyncExitStack() as stack:
-        dsn = app.dsn
-        if load.delay:
-            dsn = await (await stack.enter_async_context(child(delaying_proxy, dsn, load.delay))).receive()
+        dsn = await stack.enter_async_context(distant(app.dsn, load.round_trip))
         await value(app, "DELETE FROM queuety.workers")
         await value(app, "INSERT INTO queuety.paused SELECT 'q' || generate_series(0, 99) UNION SELECT 'default'")
         began, size = monotonic(), min(1000, jobs // load.groups)

@@ -13,9 +13,9 @@ import uvloop
 from queuety_async import Job, Queuety
 from queuety_async.middleware import RateLimited
 
-from .breadth import delaying_proxy
 from .fleet import fresh_app
-from .harness import child, server
+from .harness import server
+from .proxy import distant
 
 WINDOW = 0.1
 SECONDS = 10
@@ -31,9 +31,9 @@ class Call(Job, name="call"):
 
 
 async def measure(dsn: str, round_trip: float) -> None:
-    async with fresh_app(dsn) as app, child(delaying_proxy, app.dsn, round_trip / 2) as proxy:
+    async with fresh_app(dsn) as app, distant(app.dsn, round_trip) as far_dsn:
         await app.dispatch_many(Call() for _ in range(1000))
-        async with Queuety(await proxy.receive()).worker():
+        async with Queuety(far_dsn).worker():
             await asyncio.sleep(2)  # The backlog parks, and the worker learns how far away it is.
             starts.clear()
             await asyncio.sleep(SECONDS)

@@ -1,4 +1,4 @@
-"""The virtual environment that gives every contender the same interpreter and event loop."""
+"""The folder that holds the peers: a virtual environment for those in Python, and Graphile Worker's package."""
 
 import hashlib
 import os
@@ -11,6 +11,9 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv-bench"
 PYTHON = VENV / "bin" / "python"
 REQUIREMENTS = ROOT / "benchmarks" / "requirements.txt"
+NODE_PACKAGES = VENV / "node"
+GRAPHILE_VERSION = "0.18.0"
+OLDEST_NODE = (22, 18)
 
 
 def enter(python: str | None) -> None:
@@ -28,6 +31,36 @@ def enter(python: str | None) -> None:
     os.execv(PYTHON, [PYTHON, "-m", "benchmarks", *sys.argv[1:]])
 
 
+def node_version() -> tuple[int, ...]:
+    """That of `node` on PATH, or an empty tuple if it does not run."""
+    return _printed_version("node", "--print", "process.versions.node.replaceAll('.', ' ')")
+
+
+def install_graphile() -> bool:
+    """Install Graphile Worker if it is missing. Where it cannot run, say why and return False."""
+    found = node_version()
+    if found < OLDEST_NODE or not shutil.which("npm"):
+        problem = (
+            "there is no `npm`" if found >= OLDEST_NODE else f"it is {dotted(found)}" if found else "there is none"
+        )
+        print(
+            f"Graphile Worker is left out. It needs Node {dotted(OLDEST_NODE)} or later on PATH, and {problem}.",
+            file=sys.stderr,
+        )
+        return False
+    stamp = NODE_PACKAGES / f"installed-{GRAPHILE_VERSION}"
+    if not stamp.exists():
+        print(f"Installing Graphile Worker in {VENV.name}", file=sys.stderr, flush=True)
+        options = "--no-save", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"
+        _run("npm", "install", "--prefix", NODE_PACKAGES, *options, f"graphile-worker@{GRAPHILE_VERSION}")
+        stamp.touch()
+    return True
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
 def _find_python(chosen: str | None) -> str:
     # A pyenv shim is on PATH even when its version is not selected, and then fails to run.
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
@@ -42,7 +75,10 @@ def _find_python(chosen: str | None) -> str:
 
 def _version(python: str | Path) -> tuple[int, ...]:
     """The interpreter's version, or an empty tuple if it does not run."""
-    command = [python, "-c", "import sys; print(*sys.version_info[:3])"]
+    return _printed_version(python, "-c", "import sys; print(*sys.version_info[:3])")
+
+
+def _printed_version(*command: str | Path) -> tuple[int, ...]:
     try:
         return tuple(map(int, subprocess.check_output(command, stderr=subprocess.DEVNULL).split()))
     except (OSError, ValueError, subprocess.CalledProcessError):

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -97,20 +97,25 @@ class Parent:
         os._exit(1)  # The parent is gone.
 
 
-@asynccontextmanager
-async def child(function: Callable[..., Awaitable[None]], *args: Any) -> AsyncIterator[Child]:
+def child(function: Callable[..., Awaitable[None]], *args: Any) -> AbstractAsyncContextManager[Child]:
     """Run `await function(parent, *args)` on uvloop in a new process, which is killed on exit.
 
     `function` must be at the top level of a module, and `args` JSON values.
     """
     target = f"{sys.modules[function.__module__].__spec__.name}:{function.__name__}"
+    return program([sys.executable, "-m", __name__], [target, args])
+
+
+@asynccontextmanager
+async def program(command: list[str], first_message: Any, **variables: str) -> AsyncIterator[Child]:
+    """Run a program that exchanges lines of JSON, with more environment variables. It is killed on exit."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", __name__, stdin=pipe, stdout=pipe, limit=2**26, cwd=Path(__file__).parents[1]
+        *command, stdin=pipe, stdout=pipe, limit=2**26, cwd=Path(__file__).parents[1], env=os.environ | variables
     )
     link = Child(process)
     try:
-        link.send([target, args])  # On the command line, a DSN's password would show in `ps`.
+        link.send(first_message)  # On the command line, a DSN's password would show in `ps`.
         yield link
     finally:
         if process.returncode is None:

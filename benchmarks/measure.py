@@ -1,36 +1,48 @@
-"""The measurements, each on an empty database, and the child processes that they run.
-
-Processes compare readings of the monotonic clock, which they share on Linux and macOS.
-"""
+"""The measurements, each on an empty database."""
 
 import asyncio
-import random
 import statistics
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from time import monotonic
 
-from .contenders import STEPS, Contender, load
-from .harness import Parent, child, connect
+from .contenders import STEPS, load
+from .harness import Child, connect
+from .proxy import distant
 
-BATCH = 1000
-DISPATCH_SECONDS = 1.5
-LATENCY_SAMPLES = 50
+DISPATCH_SECONDS = 1
+SAMPLES = 50
 WARM_UP = 10
+HOT_LOCK_BACKLOG = 1000
 
 
 def drain_size(name: str, jobs: int) -> int:
     return max(1, round(jobs * load(name).share))
 
 
-async def drain(dsn: str, name: str, mode: str, jobs: int) -> float:
+@asynccontextmanager
+async def _worker_at_backlog(
+    dsn: str, name: str, mode: str, jobs: int, round_trip: float, **options: object
+) -> AsyncIterator[Child]:
+    """Yield a worker that has connected, and waits to be told to go."""
+    adapter = load(name)
+    # The worker starts up while the queue is filled.
+    async with distant(dsn, round_trip) as far_dsn, adapter.start("worker", far_dsn, mode, **options) as worker:
+        async with adapter.start("filler", dsn, mode, jobs=jobs) as filler:
+            await filler.receive()
+        worker.send("connect")
+        await worker.receive()
+        async with connect(dsn) as db:
+            if adapter.analyze:
+                await db.execute("ANALYZE")
+            await db.execute("CHECKPOINT")
+        yield worker
+
+
+async def drain(dsn: str, name: str, mode: str, jobs: int, *, round_trip: float = 0) -> float:
     """Jobs a second, from starting a connected worker until the database shows them all finished."""
     adapter, jobs = load(name), drain_size(name, jobs)
-    async with child(_filler, dsn, name, mode, jobs) as filler:
-        await filler.receive()
-    async with connect(dsn) as db, child(_worker, dsn, name, mode, jobs) as worker:
-        await worker.receive()
-        if adapter.analyze:
-            await db.execute("ANALYZE")
-        await db.execute("CHECKPOINT")
+    async with connect(dsn) as db, _worker_at_backlog(dsn, name, mode, jobs, round_trip, starts=jobs) as worker:
         start = monotonic()
         worker.send("go")
         # Polling begins only after the last handler has run, so it takes no time from any contender.
@@ -39,7 +51,7 @@ async def drain(dsn: str, name: str, mode: str, jobs: int) -> float:
             while await db.fetchval(adapter.busy.format(jobs=jobs)):
                 await asyncio.sleep(0.005)
         elapsed = monotonic() - start
-        _check(name, "succeeded", await db.fetchval(adapter.succeeded), jobs)
+        _check(name, "succeeded", await db.fetchval(adapter.succeeded.format(jobs=jobs)), jobs)
     return jobs / elapsed
 
 
@@ -48,94 +60,47 @@ async def steps(dsn: str, name: str, mode: str, jobs: int) -> float:
     return STEPS * await drain(dsn, name, mode, jobs)
 
 
+async def handovers(dsn: str, name: str, mode: str, jobs: int, *, round_trip: float) -> float:
+    """Starts a second, once a backlog that runs one job at a time is under way."""
+    options = {"starts": WARM_UP + SAMPLES, "timings": True}
+    async with _worker_at_backlog(dsn, name, mode, HOT_LOCK_BACKLOG, round_trip, **options) as worker:
+        worker.send("go")
+        times = [time for _, time in await worker.receive()]
+    return SAMPLES / (times[-1] - times[WARM_UP - 1])
+
+
 async def dispatch(dsn: str, name: str, mode: str, jobs: int, *, tasks: int = 1, many: bool = False) -> float:
     """Jobs committed a second, until there are `jobs` of them or DISPATCH_SECONDS have passed."""
-    async with connect(dsn) as db, child(_producer, dsn, name, mode, jobs, tasks, many) as producer:
+    adapter = load(name)
+    options = {"jobs": jobs, "seconds": DISPATCH_SECONDS, "tasks": tasks, "many": many}
+    async with connect(dsn) as db, adapter.start("producer", dsn, mode, **options) as producer:
         before = await producer.receive()
         await db.execute("CHECKPOINT")
         producer.send("go")
         count, elapsed = await producer.receive()
-        _check(name, "were stored", await db.fetchval(load(name).queued), before + count)
+        _check(name, "were stored", await db.fetchval(adapter.queued), before + count)
     return count / elapsed
 
 
 async def latency(dsn: str, name: str, mode: str, jobs: int) -> float:
     """Median milliseconds from calling dispatch in one process to the handler's start in another."""
-    jobs = WARM_UP + LATENCY_SAMPLES
-    async with connect(dsn) as db, child(_pacer, dsn, name, mode, jobs) as pacer:
+    adapter, jobs = load(name), WARM_UP + SAMPLES
+    async with (
+        connect(dsn) as db,
+        adapter.start("pacer", dsn, mode, jobs=jobs) as pacer,
+        adapter.start("worker", dsn, mode, starts=jobs, timings=True) as worker,
+    ):
         await pacer.receive()
-        async with child(_worker, dsn, name, mode, jobs, True) as worker:
-            await worker.receive()
-            worker.send("go")
-            await db.execute("CHECKPOINT")
-            await asyncio.sleep(0.3)  # Time for the worker to start listening and fall idle.
-            pacer.send("go")
-            sent, started = await pacer.receive(), await worker.receive()
+        worker.send("connect")
+        await worker.receive()
+        worker.send("go")
+        await db.execute("CHECKPOINT")
+        await asyncio.sleep(0.3)  # Time for the worker to start listening and fall idle.
+        pacer.send("go")
+        sent, started = await pacer.receive(), dict(await worker.receive())
     return 1000 * statistics.median(started[n] - sent[n] for n in range(WARM_UP, jobs))
 
 
 def _check(name: str, what: str, found: int, expected: int) -> None:
     if found != expected:
         raise RuntimeError(f"{name}: the database shows that {found} jobs {what}, not {expected}")
-
-
-async def _open(dsn: str, name: str, mode: str, *, install: bool = True) -> Contender:
-    contender = load(name)(dsn, mode)
-    await contender.connect()
-    if install:
-        await contender.install()
-    return contender
-
-
-async def _filler(parent: Parent, dsn: str, name: str, mode: str, jobs: int) -> None:
-    contender = await _open(dsn, name, mode)
-    for first in range(0, jobs, BATCH):
-        await contender.dispatch_many(range(first, min(first + BATCH, jobs)))
-    parent.send("filled")
-
-
-async def _worker(parent: Parent, dsn: str, name: str, mode: str, jobs: int, timings: bool = False) -> None:
-    times: dict[int, float] = {}
-
-    def started(number: int) -> None:
-        times[number] = monotonic()
-        if len(times) == jobs:
-            parent.send([times[n] for n in range(jobs)] if timings else "handled")
-
-    load(name).started = staticmethod(started)
-    contender = await _open(dsn, name, mode, install=False)
-    parent.send("ready")
-    await parent.receive()
-    await contender.work()
-    raise RuntimeError(f"{name}: the worker stopped by itself")
-
-
-async def _producer(parent: Parent, dsn: str, name: str, mode: str, jobs: int, tasks: int, many: bool) -> None:
-    contender = await _open(dsn, name, mode)
-    # Pools grow and statements are prepared on first use.
-    await asyncio.gather(*(contender.dispatch(number) for number in range(tasks)))
-    parent.send(tasks)
-    await parent.receive()
-    count, start = 0, monotonic()
-
-    async def produce() -> None:
-        nonlocal count
-        while count < jobs and monotonic() - start < DISPATCH_SECONDS:
-            count += BATCH if many else 1
-            await (contender.dispatch_many(range(count - BATCH, count)) if many else contender.dispatch(count))
-
-    await asyncio.gather(*(produce() for _ in range(tasks)))
-    parent.send([count, monotonic() - start])
-
-
-async def _pacer(parent: Parent, dsn: str, name: str, mode: str, jobs: int) -> None:
-    contender = await _open(dsn, name, mode)
-    parent.send("ready")
-    await parent.receive()
-    times = []
-    for number in range(jobs):
-        # Uneven gaps cannot fall into step with a worker's timer.
-        await asyncio.sleep(random.uniform(0.015, 0.035))
-        times.append(monotonic())
-        await contender.dispatch(number)
-    parent.send(times)

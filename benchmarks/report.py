@@ -1,62 +1,92 @@
-"""Results as Markdown and as an SVG chart."""
+"""Results as Markdown."""
 
 import os
 import platform
 import re
-from html import escape
 from importlib.metadata import version
 from pathlib import Path
 
-from . import measure
-from .contenders import US, load
+from . import environment, measure
+from .contenders import GRAPHILE, NAMES, PYTHON_PEERS, US, load
 from .harness import connect
-from .scenarios import Results, Scenario
+from .scenarios import SCENARIOS, Results, Scenario
 
 NONE = "n/a"
-CAPTION = "Titles give our settings. Peers run at their best, and pgqueuer's one guard is a concurrency limit."
+CAPTION = "Peers run at their best. Beside our guards, Graphile has 1,000 named queues and pgqueuer one limit."
+
+#: Something that we are compared with: its name and its figure.
+Rival = tuple[str, float]
 
 
-def table(results: Results, names: list[str]) -> str:
-    rows = [["Work", *(load(name).package for name in names), "Ours / best peer", "Target"]]
-    rows.append(["---", *["---:"] * (len(names) + 2)])
+def summary(results: Results) -> str:
+    """Our figure in each row, beside Graphile Worker's or the row's yardstick, and beside the best Python peer's."""
+    rows = []
     for scenario, figures in results.items():
-        cells = [scenario.show(figures[name]) if name in figures else NONE for name in names]
-        rows.append([scenario.title, *cells, *_verdict(scenario, figures)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        row = [scenario.title, _figure(scenario, figures, US)]
+        for rival in _yardstick(scenario, results), _best(scenario, figures, PYTHON_PEERS):
+            row.append(f"{rival[0]}: {scenario.show(rival[1])}" if rival else NONE)
+            row.append(f"{figures[US] / rival[1]:.2f}x" if rival and US in figures else NONE)
+        rows.append(row)
+    return _table(["Work", load(US).package, "Against", "Ratio", "Best Python peer", "Ratio"], rows)
 
 
-def _verdict(scenario: Scenario, figures: dict[str, float]) -> tuple[str, str]:
-    target = f"{'≤' if scenario.is_time else '≥'} {scenario.target:g}x"
-    peers = [figure for name, figure in figures.items() if name != US]
-    if US not in figures or not peers:
-        return NONE, target
-    ratio = figures[US] / (min(peers) if scenario.is_time else max(peers))
-    met = ratio <= scenario.target if scenario.is_time else ratio >= scenario.target
-    return f"{ratio:.2f}x", f"{target}, {'met' if met else '**missed**'}"
-
-
-def method(names: list[str], jobs: int, runs: int) -> str:
-    lines = [
-        f"{CAPTION} "
-        f"Each figure is the median of {runs} run{'s' * (runs > 1)}, each on a fresh database. "
-        f"Dispatching stops at {jobs:,} jobs or {measure.DISPATCH_SECONDS} s. "
-        f"A latency run is the median of {measure.LATENCY_SAMPLES} jobs sent to an idle worker. "
-        "Slower peers drain fewer jobs. ANALYZE precedes a drain unless the settings say otherwise.",
-        "",
-        "| Contender | Jobs drained | Settings |",
-        "| --- | ---: | --- |",
+def python_peers(results: Results) -> str:
+    """Every Python peer's figure, in the rows that have several."""
+    names = [name for name in _measured(results) if name in PYTHON_PEERS]
+    rows = [
+        [scenario.title, *(_figure(scenario, figures, name) for name in names)]
+        for scenario, figures in results.items()
+        if len(figures.keys() & names) > 1
     ]
-    for name in names:
+    return _table(["Work", *(load(name).package for name in names)], rows) if rows else ""
+
+
+def _measured(results: Results) -> list[str]:
+    return [name for name in NAMES if any(name in figures for figures in results.values())]
+
+
+def _figure(scenario: Scenario, figures: dict[str, float], name: str) -> str:
+    return scenario.show(figures[name]) if name in figures else NONE
+
+
+def _best(scenario: Scenario, figures: dict[str, float], names: tuple[str, ...]) -> Rival | None:
+    rivals = [(load(name).package, figures[name]) for name in names if name in figures]
+    return (min if scenario.is_time else max)(rivals, key=lambda rival: rival[1], default=None)
+
+
+def _yardstick(scenario: Scenario, results: Results) -> Rival | None:
+    if scenario.yardstick is None:
+        return _best(scenario, results[scenario], (GRAPHILE,))
+    name, source = scenario.yardstick
+    return name, results[SCENARIOS[source]][US] if isinstance(source, str) else source
+
+
+def _table(heads: list[str], rows: list[list[str]], align: str = "---:") -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heads, ["---", *[align] * (len(heads) - 1)], *rows])
+
+
+def method(results: Results, jobs: int, runs: int) -> str:
+    text = (
+        f"Our concurrency is 1,000, except at our default settings and for latency. {CAPTION} "
+        "Graphile Worker deletes a finished job, and so keeps no history. "
+        f"Each figure is the median of {runs} run{'s' * (runs > 1)}, each on a fresh database. "
+        f"A plain drain has {jobs:,} jobs, one with guards or at a distance half as many, and one with steps a fifth. "
+        "Slower peers drain a share of those. ANALYZE precedes a drain unless the settings say otherwise. "
+        f"Dispatching stops at {jobs:,} jobs or {measure.DISPATCH_SECONDS} s. "
+        f"A latency run is the median of {measure.SAMPLES} jobs sent to an idle worker, so a lower ratio is better. "
+        f"The hot lock is timed over {measure.SAMPLES} hand-overs."
+    )
+    rows = []
+    for name in _measured(results):
         adapter = load(name)
         settings = ". ".join(
-            text if mode == "plain" else f"In `{mode}`: {text}" for mode, text in adapter.modes.items()
+            words if mode == "plain" else f"In `{mode}`: {words}" for mode, words in adapter.modes.items()
         )
-        size = measure.drain_size(name, jobs)
-        lines.append(f"| {adapter.package} {version(adapter.package)} | {size:,} | {settings} |")
-    return "\n".join(lines)
+        rows.append([f"{adapter.package} {adapter.version()}", f"{adapter.share * 100:g}%", settings])
+    return f"{text}\n\n{_table(['Contender', 'Share of the jobs', 'Settings'], rows, '---')}"
 
 
-async def machine(server_dsn: str) -> str:
+async def machine(server_dsn: str, names: list[str]) -> str:
     async with connect(server_dsn) as db:
         postgres = (await db.fetchval("SHOW server_version")).split()[0]
         names = ("fsync", "synchronous_commit", "shared_buffers")
@@ -64,47 +94,9 @@ async def machine(server_dsn: str) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    node = f"Node {environment.dotted(environment.node_version())}, " if GRAPHILE in names else ""
     return (
         f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB, "
         f"{platform.system()}. Python {platform.python_version()}, uvloop {version('uvloop')}, "
-        f"PostgreSQL {postgres} ({settings})."
-    )
-
-
-def chart(results: Results) -> str:
-    """One panel of bars for each scenario, best first, each panel on its own scale."""
-    # Mid-tones read on white and on black; a media query would follow the system's theme, not the page's.
-    text, ours, theirs = "#768390", "#2f81f7", "#9aa4af"
-    panel_width, label_width, bar_width, line = 440, 110, 230, 21
-    panels = list(results.items())
-    shapes, top = [], 10
-    for first in range(0, len(panels), 2):
-        pair = panels[first : first + 2]
-        for column, (scenario, figures) in enumerate(pair):
-            left, y = 10 + column * panel_width, top + 14
-            title = scenario.title + (" (lower is better)" if scenario.is_time else "")
-            shapes.append(f'<text x="{left}" y="{y}" font-size="14" font-weight="600">{escape(title)}</text>')
-            x = left + label_width
-            for name in sorted(figures, key=figures.get, reverse=not scenario.is_time):
-                y += line
-                width = max(1, round(bar_width * figures[name] / max(figures.values())))
-                style = f' fill="{ours}" font-weight="600"' if name == US else ""
-                shapes += [
-                    f'<text x="{x - 8}" y="{y}" text-anchor="end"{style}>{load(name).package}</text>',
-                    f'<rect x="{x}" y="{y - 12}" width="{width}" height="15" rx="2" '
-                    f'fill="{ours if name == US else theirs}"/>',
-                    f'<text x="{x + width + 6}" y="{y}"{style}>{scenario.show(figures[name])}</text>',
-                ]
-        top += 40 + line * max(len(figures) for _, figures in pair)
-    shapes.append(f'<text x="10" y="{top + 4}" font-size="12">{CAPTION}</text>')
-    width, height = 2 * panel_width, top + 16
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-            f'viewBox="0 0 {width} {height}" role="img" '
-            f'font-family="system-ui, sans-serif" font-size="13" fill="{text}">',
-            "<title>Throughput and latency of PostgreSQL job queues for Python</title>",
-            *shapes,
-            "</svg>\n",
-        ]
+        f"{node}PostgreSQL {postgres} ({settings})."
     )

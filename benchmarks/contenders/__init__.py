@@ -3,15 +3,26 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from contextlib import AbstractAsyncContextManager
+from importlib.metadata import version
+from typing import Any, ClassVar
+
+from ..harness import Child, child
+from . import roles
 
 US = "queuety"
-NAMES = (US, "pgqueuer", "chancy", "awa", "oban", "procrastinate", "dbos")
+GRAPHILE = "graphile"
+PYTHON_PEERS = ("pgqueuer", "chancy", "awa", "oban", "procrastinate", "dbos")
+NAMES = (US, GRAPHILE, *PYTHON_PEERS)
 #: In the mode "steps", each job has this many steps that do nothing, each durable before the next begins.
 STEPS = 10
+#: Modes with many keys spread their jobs over this many.
+KEYS = 1000
 
 
 class Contender(ABC):
+    """What a measurement needs of a queue in any language."""
+
     package: ClassVar[str]
     #: The modes that it has, each with a description of its settings.
     modes: ClassVar[dict[str, str]]
@@ -25,12 +36,34 @@ class Contender(ABC):
     queued: ClassVar[str]
     succeeded: ClassVar[str]
 
+    @classmethod
+    @abstractmethod
+    def version(cls) -> str:
+        """The version that is installed."""
+
+    @classmethod
+    @abstractmethod
+    def start(cls, role: str, dsn: str, mode: str, **options: Any) -> AbstractAsyncContextManager[Child]:
+        """Start a process that plays one of the roles in `roles.py`."""
+
+
+class PythonContender(Contender):
+    """A queue that the functions of `roles.py` drive themselves."""
+
     #: Called by the handler with the job's number.
     started: Callable[[int], None]
 
     def __init__(self, dsn: str, mode: str) -> None:
         self.dsn = dsn
         self.mode = mode
+
+    @classmethod
+    def version(cls) -> str:
+        return version(cls.package)
+
+    @classmethod
+    def start(cls, role: str, dsn: str, mode: str, **options: Any) -> AbstractAsyncContextManager[Child]:
+        return child(roles.play, cls.__module__, role, dsn, mode, options)
 
     @abstractmethod
     async def connect(self) -> None:

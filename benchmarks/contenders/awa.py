@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from awa import AsyncClient, Job
 
-from . import Contender
+from . import PythonContender
 
 
 @dataclass
@@ -12,7 +12,7 @@ class Noop:
     number: int
 
 
-class Adapter(Contender):
+class Adapter(PythonContender):
     package = "awa-pg"
     modes: ClassVar = {"plain": "queue storage, 1,000 workers, no deadline, `enqueue_many_copy`"}
     share = 0.2

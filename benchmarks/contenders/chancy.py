@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from chancy import Chancy, Queue, Worker, job
 
-from . import Contender
+from . import PythonContender
 
 
 @job()
@@ -12,7 +12,7 @@ async def noop(*, number: int) -> None:
     Adapter.started(number)
 
 
-class Adapter(Contender):
+class Adapter(PythonContender):
     package = "chancy"
     modes: ClassVar = {
         "plain": "async executor, eager polling, concurrency 5,000, `send_outgoing_interval=0.05`, no plugins"

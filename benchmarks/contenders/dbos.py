@@ -3,7 +3,7 @@ from typing import ClassVar
 
 from dbos import DBOS
 
-from . import STEPS, Contender
+from . import STEPS, PythonContender
 
 
 @DBOS.step()
@@ -18,10 +18,10 @@ def workflow(number: int) -> None:
     Adapter.started(number)
 
 
-class Adapter(Contender):
+class Adapter(PythonContender):
     package = "dbos"
     modes: ClassVar = {"steps": "sync workflows, `max_executor_threads=4`, `polling_interval_sec=0.05`"}
-    share = 0.02
+    share = 0.025
     busy = "SELECT EXISTS (SELECT FROM dbos.workflow_status WHERE status IN ('ENQUEUED', 'PENDING'))"
     queued = "SELECT count(*) FROM dbos.workflow_status WHERE status = 'ENQUEUED'"
     succeeded = "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'"

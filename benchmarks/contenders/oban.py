@@ -5,7 +5,7 @@ from oban import Job, Oban, worker
 from oban.schema import install
 from psycopg_pool import AsyncConnectionPool
 
-from . import Contender
+from . import PythonContender
 
 
 @worker()
@@ -14,7 +14,7 @@ class Noop:
         Adapter.started(job.args["number"])
 
 
-class Adapter(Contender):
+class Adapter(PythonContender):
     package = "oban"
     modes: ClassVar = {"plain": "concurrency 500, an autocommit pool of 10, no ANALYZE"}
     share = 0.1

@@ -3,14 +3,14 @@ from typing import ClassVar
 import asyncpg
 from pgqueuer import AsyncpgPoolDriver, Job, Queries, QueueManager
 
-from . import Contender
+from . import PythonContender
 
 
 async def skip_reset(connection: asyncpg.Connection) -> None:
     """By default the pool spends a round trip on resetting each connection that it takes back."""
 
 
-class Adapter(Contender):
+class Adapter(PythonContender):
     package = "pgqueuer"
     modes: ClassVar = {
         "plain": "`batch_size=1000`, an asyncpg pool of 5 with no reset on release",

@@ -2,10 +2,10 @@ from typing import ClassVar
 
 from procrastinate import App, PsycopgConnector
 
-from . import Contender
+from . import PythonContender
 
 
-class Adapter(Contender):
+class Adapter(PythonContender):
     package = "procrastinate"
     modes: ClassVar = {"plain": "concurrency 10, an autocommit pool of 10"}
     share = 0.02

@@ -1,13 +1,16 @@
 import asyncio
-from contextlib import AsyncExitStack
-from typing import ClassVar
+import sys
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any, ClassVar
 
 from queuety_async import Job, Queuety, steps
 from queuety_async.middleware import RateLimited, ThrottlesExceptions, Timeout, UniqueJob, WithoutOverlapping
 
-from . import STEPS, Contender
+from ..harness import Child, program
+from . import KEYS, STEPS, PythonContender
 
 NEVER_REACHED = 100_000_000
+RUN = 50
 
 
 class Plain(Job):
@@ -33,6 +36,33 @@ class FiveGuards(Plain):
         ]
 
 
+class TenantLimits(Plain):
+    def middleware(self):
+        return [
+            RateLimited(max=NEVER_REACHED, window=60, key=f"tenant_{self.number % KEYS}"),
+            RateLimited(max=NEVER_REACHED, window=60, key="shared"),
+        ]
+
+
+class InOrder(Plain, in_order="key_{key}"):
+    key: int
+
+
+class InterleavedLocks(Plain):
+    def middleware(self):
+        return [WithoutOverlapping(key=f"key_{self.number % KEYS}", wait=True)]
+
+
+class LocksInRuns(Plain):
+    def middleware(self):
+        return [WithoutOverlapping(key=f"key_{self.number // RUN}", wait=True)]
+
+
+class HotLock(Plain):
+    def middleware(self):
+        return [WithoutOverlapping(key="shared", wait=True)]
+
+
 async def nothing() -> None:
     pass
 
@@ -44,21 +74,46 @@ class Stepped(Plain):
         Adapter.started(self.number)
 
 
-class Adapter(Contender):
+JOBS = {
+    "guarded": TwoGuards,
+    "all-guards": FiveGuards,
+    "tenant-limits": TenantLimits,
+    "in-order": lambda number: InOrder(number=number, key=number % KEYS),
+    "locks": InterleavedLocks,
+    "lock-runs": LocksInRuns,
+    "hot-lock": HotLock,
+    "steps": Stepped,
+}
+
+
+class Adapter(PythonContender):
     package = "queuety-async"
     modes: ClassVar = {
-        "plain": "concurrency 1,000",
+        "plain": "concurrency 1,000, as in every mode but `defaults`",
         "defaults": "no settings",
-        "guarded": "concurrency 1,000, `UniqueJob` (distinct keys) and `RateLimited` (one key)",
-        "all-guards": "concurrency 1,000, distinct lock keys, one limit key and one throttle key",
-        "steps": "concurrency 1,000",
+        "command": "`queuety-async worker`, with a line for each job in a log file",
+        "guarded": "`UniqueJob` (distinct keys) and `RateLimited` (one key)",
+        "all-guards": "distinct lock keys, one limit key and one throttle key",
+        "tenant-limits": "two `RateLimited` that are never reached",
+        "in-order": "keys in rotation",
+        "locks": "`WithoutOverlapping`, keys in rotation",
+        "lock-runs": f"{RUN} jobs of one key, then {RUN} of the next",
+        "hot-lock": "one key",
+        "steps": f"{STEPS} calls of `steps.run`",
     }
     busy = "SELECT max(id) IS NOT NULL FROM queuety.live"
     queued = "SELECT count(*) FROM queuety.jobs WHERE status = 'pending'"
     succeeded = "SELECT count(*) FROM queuety.jobs WHERE status = 'completed'"
 
+    @classmethod
+    def start(cls, role: str, dsn: str, mode: str, **options: Any) -> AbstractAsyncContextManager[Child]:
+        if (role, mode) != ("worker", "command"):
+            return super().start(role, dsn, mode, **options)
+        command = [sys.executable, "-m", "queuety_async", "worker", f"{__name__}_command:app", "--concurrency", "1000"]
+        return program(command, options, QUEUETY_DSN=dsn)
+
     async def connect(self) -> None:
-        self.job = {"guarded": TwoGuards, "all-guards": FiveGuards, "steps": Stepped}.get(self.mode, Plain)
+        self.job = JOBS.get(self.mode, Plain)
         self.app = Queuety(self.dsn)
         self.stack = AsyncExitStack()
         await self.stack.enter_async_context(self.app)
