@@ -223,6 +223,12 @@ class Holder(Protocol):
     def on_start(self, callback: Callable[[], object]) -> None:
         """Call `callback` as the handler starts, which it may never do."""
 
+    def on_failure(self, callback: Callable[[BaseException], Awaitable[object]]) -> None:
+        """If the job's attempt fails, await `callback(error)` outside all layers and time limits.
+
+        What it raises, such as a `Defer`, takes the error's place. Outside a job it is never called.
+        """
+
     async def take(self, gate: Gate, cost: float = 1) -> Slot:
         """Ask for a slot. If the `Slot` is false it was refused: `raise Wait(gate)` to queue for one.
 

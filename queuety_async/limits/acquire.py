@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from types import TracebackType
@@ -236,6 +236,10 @@ class Permit(Owner):
         self, seconds: Duration, error: Callable[[], Exception], *, extend: bool = False
     ) -> AbstractAsyncContextManager[None]:
         return _time_limit(asyncio.timeout(seconds_of("seconds", seconds)), error)
+
+    def on_failure(self, callback: Callable[[BaseException], Awaitable[object]]) -> None:
+        if self._job is not None:
+            self._job.on_failure(callback)
 
     async def try_lock(self, gate: Gate) -> Slot:
         """A caller cannot keep an advisory lock through a pooler. While it holds the gate, no job is granted one."""

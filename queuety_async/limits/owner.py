@@ -84,6 +84,9 @@ class Owner:
     ) -> AbstractAsyncContextManager[None]: ...
 
     @abstractmethod
+    def on_failure(self, callback: Callable[[BaseException], Awaitable[object]]) -> None: ...
+
+    @abstractmethod
     def try_lock(self, gate: Gate) -> Awaitable[Slot]: ...
 
     @abstractmethod

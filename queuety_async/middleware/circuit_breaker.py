@@ -3,6 +3,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from ..core.checks import Duration, exception_types, key_of, seconds_of
 from ..core.errors import Bury, Defer, deciding, failures_in
@@ -59,15 +60,20 @@ class CircuitBreaker(Guard):
             if holder.started and failures_in(holder.timeout_error or error, self.on):
                 holder.report(slot.gate, success=False)
                 slot.release()
-                if isinstance(error, Exception) and not isinstance(deciding(error), Bury):
-                    await self._defer_in_outage(slot.gate, holder, error)
+                try:
+                    if isinstance(error, Exception) and not holder.timeout_error:
+                        await self._defer_in_outage(slot.gate, holder, error)
+                finally:
+                    # A timeout would replace any deferral that was raised here, so the verdict comes after it.
+                    if holder.timeout_error:
+                        holder.on_failure(partial(self._defer_in_outage, slot.gate, holder))
             raise
         if holder.started:
             holder.report(slot.gate, success=True)
 
-    async def _defer_in_outage(self, gate: Gate, holder: Holder, error: Exception) -> None:
+    async def _defer_in_outage(self, gate: Gate, holder: Holder, error: BaseException) -> None:
         """The job is put off for longer than the breaker is, so that the next probe is another job if there is one."""
-        if holder.deferrals >= MAX_FREE_FAILURES or not holder.can_retry:
+        if holder.deferrals >= MAX_FREE_FAILURES or not holder.can_retry or isinstance(deciding(error), Bury):
             return
         state = await holder.look(gate)
         for pause in VERDICT_PAUSES:

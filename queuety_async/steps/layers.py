@@ -84,6 +84,9 @@ class StepOwner(Owner):
     ) -> AbstractAsyncContextManager[None]:
         return self._run.time_limit(seconds, error, extend=extend)
 
+    def on_failure(self, callback: Callable[[BaseException], Awaitable[object]]) -> None:
+        self._run.on_failure(callback)
+
     def for_this_thread(self) -> JobContext:
         return Run.for_this_thread(cast(Run, self))
 
@@ -106,9 +109,6 @@ class StepOwner(Owner):
         super().release_all()
         for lock in self.locks:
             lock.release()
-
-    def held_at(self, gate: Gate) -> int:
-        return sum(slot.cost for slot in self.slots if slot and slot.gate.id == gate.id)
 
     def stop(self) -> None:
         self._run.interrupt(Return("its worker lost touch with the database, and with it a step's lock"))

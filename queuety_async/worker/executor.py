@@ -120,7 +120,11 @@ class Executor:
         seconds = monotonic() - began
         if pipeline and not run.started:
             run.stopped_by = pipeline.stopped_by
-        outcome = decide(run, self._true_cause(run, error) if error or run.interruptions else None)
+        if error or run.interruptions:
+            error = self._true_cause(run, error)
+            if error and run.failure_callbacks:
+                error = await run.reconsider(error)
+        outcome = decide(run, error)
         line = self._line_for(run, outcome) if outcome.gate or run.details.line else None
         if run.completing or outcome.kind == "buried":
             outcome = await self._wind_up(run, outcome)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -18,7 +18,7 @@ from ..blocking.views import ThreadView
 from ..client.client import Client
 from ..core.checks import Duration, printable, seconds_of
 from ..core.context import App, JobContext, refuse_on_loop, running_loop
-from ..core.errors import Defer, JobTimeout, Return, Skip, Superseded
+from ..core.errors import Cancel, Defer, JobTimeout, Return, Skip, Superseded, is_failure
 from ..core.gates import FREE, Gate, Slot
 from ..core.job import Job, Middleware, registry, result_type
 from ..core.payload import encode_value
@@ -74,6 +74,7 @@ class Run(Owner):
     asked_for_lock = False
     threads: set[object] | None = None
     time_limits: tuple[TimeLimit, ...] = ()
+    failure_callbacks: tuple[Callable[[BaseException], Awaitable[object]], ...] = ()
     journal: Any = None
     """The steps package keeps its record of this run here."""
     kept_locks: frozenset[int] = frozenset()
@@ -222,6 +223,19 @@ class Run(Owner):
 
     def time_limit(self, seconds: Duration, error: Callable[[], Exception], *, extend: bool = False) -> TimeLimit:
         return TimeLimit(self, seconds_of("seconds", seconds), error, extend)
+
+    def on_failure(self, callback: Callable[[BaseException], Awaitable[object]]) -> None:
+        self.failure_callbacks += (callback,)
+
+    async def reconsider(self, error: BaseException) -> BaseException:
+        """What the run ends with, once those who asked to hear of a failure have."""
+        if is_failure(error) and not isinstance(error, Cancel):
+            for callback in self.failure_callbacks:
+                try:
+                    await callback(error)
+                except Exception as replacement:
+                    return replacement
+        return error
 
     def try_lock(self, gate: Gate) -> asyncio.Future[Slot]:
         if gate.id in self.kept_locks:

@@ -2,8 +2,10 @@ import asyncio
 import random
 from contextlib import suppress
 
-from queuety_async import Job, acquire, current_job
-from queuety_async.middleware import CircuitBreaker, Timeout
+import pytest
+
+from queuety_async import Job, acquire, current_job, steps
+from queuety_async.middleware import BuryOn, CircuitBreaker, Timeout
 from tests.admin.test_overrides import shown
 from tests.limits.test_acquire import passes
 from tests.support import eventually, has_counts, reaches, sql
@@ -24,6 +26,39 @@ class Call(Job, backoff=0.01):
             raise ConnectionError
 
 
+class Hangs(Job, max_attempts=1):
+    """Its call hangs while the API is down, until a time limit outside the breaker stops it."""
+
+    stack: str
+    min_calls: int = 1
+
+    def breaker(self):
+        return CircuitBreaker("api", window=2, min_calls=self.min_calls)
+
+    def middleware(self):
+        return {
+            "timeout": [Timeout(0.5), self.breaker()],
+            "job_timeout": [self.breaker()],
+            "bury": [BuryOn(TimeoutError), Timeout(0.5), self.breaker()],
+        }.get(self.stack, [Timeout(0.5)])
+
+    async def handle(self) -> None:
+        if self.stack == "step":
+            await steps.run("call", hang_while_down, middleware=[self.breaker()])
+        elif self.stack == "acquire":
+            async with acquire(self.breaker()):
+                await hang_while_down()
+        else:
+            await hang_while_down()
+
+
+async def hang_while_down():
+    state = current_job().app.state
+    if state.is_down:
+        state.is_down = False
+        await asyncio.Future()
+
+
 async def call(breaker, error=None):
     with suppress(KeyError, ConnectionError):
         async with acquire(breaker, timeout=0):
@@ -41,6 +76,25 @@ async def test_an_outage_gets_single_probes_and_spends_no_attempts(app, admin):
         app.state.is_down = False
         await has_counts(app, completed=200)
     assert not await sql(app, "SELECT FROM queuety.jobs WHERE attempts > 1")
+
+
+@pytest.mark.parametrize("stack", ["timeout", "job_timeout", "step", "acquire"])
+async def test_a_call_that_hangs_in_an_outage_spends_no_attempt_whichever_limit_stops_it(app, stack):
+    app.state.is_down = True
+    async with app.worker(job_timeout=0.5 if stack == "job_timeout" else 300):
+        ref = await Hangs(stack).dispatch()
+        await ref.result(timeout=30)
+    info = await ref.info()
+    assert (info.attempts, info.errors, app.state.is_down) == (1, [], False)
+
+
+@pytest.mark.parametrize("job", [Hangs("timeout", min_calls=10), Hangs("bury")], ids=["no outage", "BuryOn"])
+async def test_a_timeout_outside_the_breaker_still_ends_a_job_that_has_no_excuse(app, job):
+    app.state.is_down = True
+    async with app.worker():
+        info = await reaches(await job.dispatch(), "buried")
+    assert info.deferrals == 0
+    assert "Timeout of 0.5 s" in info.errors[-1].message
 
 
 async def test_a_job_that_fails_while_others_succeed_spends_its_attempts(app):
