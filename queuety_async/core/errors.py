@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from .checks import Duration, seconds_of
+from .outage import Outage
 
 
 class QueuetyError(Exception):
@@ -24,12 +25,21 @@ class DatabaseError(QueuetyError):
 
     `may_have_committed` is true if the statement was sent and no answer came.
     `sqlstate` is the server's error code, if the server itself refused the statement.
+    `outage` is set if the server could not be reached.
     """
 
-    def __init__(self, message: str, *, may_have_committed: bool = False, sqlstate: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        may_have_committed: bool = False,
+        sqlstate: str | None = None,
+        outage: Outage | None = None,
+    ) -> None:
         super().__init__(message)
         self.may_have_committed = may_have_committed
         self.sqlstate = sqlstate
+        self.outage = outage
 
 
 class DispatchError(DatabaseError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 
 from .errors import DatabaseError
@@ -12,26 +13,31 @@ log = get_logger("queuety_async")
 
 
 class Backoff:
-    """Paces the retries of one activity, and logs its failure once, not on every try."""
+    """Paces the retries of one activity. It warns once, not on every try, and of an outage only if no other has."""
 
     def __init__(self, activity: str) -> None:
         self._activity = activity
         self._failures = 0
+        self._own_failures = 0  # Those that no outage explains.
 
     async def failed(self, error: Exception) -> None:
-        if not isinstance(error, DatabaseError):
+        if isinstance(error, DatabaseError):
+            is_news = error.outage.claim_warning() if error.outage else self._own_failures % 120 == 0
+            level = logging.WARNING if is_news else logging.DEBUG
+            log.log(level, "failed while %s, and will keep trying: %s", self._activity, error)
+            self._own_failures += error.outage is None
+        else:
             log.critical("unexpected error while %s; trying again", self._activity, exc_info=error)
+            self._own_failures += 1
             await asyncio.sleep(1)
-        elif self._failures % 120 == 0:
-            log.warning("failed while %s, and will keep trying: %s", self._activity, error)
         self._failures += 1
         # The cap is low because after a restart of the database, a worker has two seconds to reappear.
         await asyncio.sleep(min(0.02 * 2 ** min(self._failures, 5), 0.5))
 
     def succeeded(self) -> None:
-        if self._failures:
+        if self._own_failures:
             log.info("%s again", self._activity)
-            self._failures = 0
+        self._failures = self._own_failures = 0
 
 
 class Service:

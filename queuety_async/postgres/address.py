@@ -15,6 +15,7 @@ import asyncpg
 
 from ..core.checks import printable
 from ..core.errors import ConfigurationError, DatabaseError
+from ..core.outage import Outage
 from . import poolers
 from .deadlines import responsive_timeout
 from .dsn import Dsn, Host
@@ -38,6 +39,7 @@ class Address:
         self._hosts = self._dsn.hosts
         self._is_pooler: dict[Host, bool] = {}
         self.place = self._dsn.place
+        self.outage = Outage(self.place)
         self.pooled: bool | None = None
         """True if a session's locks, settings and LISTEN cannot be relied on. None until the first connection."""
 
@@ -47,12 +49,18 @@ class Address:
         causes = []
         for host in self._hosts:
             try:
-                return await self._connect_to(host, password, sql)
+                connection = await self._connect_to(host, password, sql)
             except DRIVER_ERRORS as error:
                 causes.append(self._explain(error))
                 # It goes last, so that later connections do not wait for it again.
                 self._hosts = [*(other for other in self._hosts if other != host), host]
-        raise DatabaseError(f"cannot connect to PostgreSQL at {self.place}: {'; '.join(causes)}")
+            else:
+                self.outage.end()
+                return connection
+        raise self._unreachable("; ".join(causes))
+
+    def _unreachable(self, cause: str) -> DatabaseError:
+        return DatabaseError(f"cannot connect to PostgreSQL at {self.place}: {cause}", outage=self.outage)
 
     async def _connect_to(self, host: Host, password: str | None, sql: Sql) -> asyncpg.Connection:
         if host not in self._is_pooler:
@@ -125,9 +133,7 @@ class Address:
                 if inspect.isawaitable(password):
                     password = await password
         except Exception as error:
-            raise DatabaseError(
-                f"cannot connect to PostgreSQL at {self.place}: the password callback raised {type(error).__name__}"
-            ) from error
+            raise self._unreachable(f"the password callback raised {type(error).__name__}") from error
         if not isinstance(password, str):
             raise ConfigurationError(f"the password callback must return a str, not a {type(password).__name__}")
         return password

@@ -123,7 +123,9 @@ class Connection:
         self.close()
         cause = f"no answer in {timeout:g} s" if self._overdue else printable(str(error))
         return DatabaseError(
-            f"lost the connection to PostgreSQL at {self._address.place}: {cause}", may_have_committed=True
+            f"lost the connection to PostgreSQL at {self._address.place}: {cause}",
+            may_have_committed=True,
+            outage=self._address.outage,
         )
 
 

@@ -40,6 +40,23 @@ async def test_an_outcome_from_during_an_outage_is_written_after_it(app, server,
     assert busy.poll() is None
 
 
+async def test_each_outage_is_one_warning_however_many_activities_fail(app, server, journal, caplog):
+    caplog.set_level("DEBUG", "queuety_async")
+
+    def failures():
+        return [record for record in caplog.records if record.msg.startswith("failed while")]
+
+    async with app.worker():
+        for _ in range(2):
+            caplog.clear()
+            await asyncio.to_thread(server.stop)
+            await eventually(lambda: len({record.args[0] for record in failures()}) >= 6)
+            assert [record.levelname for record in failures()].count("WARNING") == 1
+            await asyncio.to_thread(server.start)
+            await eventually(lambda: any(record.msg.startswith("connected to") for record in caplog.records))
+            assert await (await Task("after").dispatch()).result(timeout=30) == "after"
+
+
 async def test_a_worker_that_is_slower_to_return_from_an_outage_is_not_given_up(app, server, proxy, workers, journal):
     await workers.start(dsn=proxy.dsn)
     ref = await Task(until="go").dispatch()

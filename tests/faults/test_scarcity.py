@@ -114,6 +114,7 @@ async def test_a_worker_opens_its_own_connection_again_when_it_may(app, limited,
 
 
 async def test_a_worker_with_no_connection_for_outcomes_takes_no_more_jobs(app, limited, journal, caplog):
+    caplog.set_level("DEBUG", "queuety_async")  # Another activity may be the one that warns.
     async with limited.worker(concurrency=5):
         await app.dispatch_many([Task(until="go")] * 200)
         await journal.wait("start", 5)
