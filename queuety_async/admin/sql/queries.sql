@@ -36,8 +36,8 @@ SELECT queuety.find_jobs($1, $2, $3, $4, $5, $6)
 -- name: admin_jobs
 SELECT j.* FROM unnest($1::bigint[]) WITH ORDINALITY ids(wanted, place), LATERAL (
     SELECT id, name, queue, status, priority, attempts, max_attempts,
-           coalesce((SELECT left(payload, $2) FROM queuety.live WHERE id = wanted),
-                    (SELECT left(payload, $2) FROM queuety.history WHERE id = wanted)) AS preview,
+           coalesce((SELECT left(queuety.payload_of(id, payload), $2) FROM queuety.live WHERE id = wanted),
+                    (SELECT left(queuety.payload_of(id, payload), $2) FROM queuety.history WHERE id = wanted)) AS preview,
            reason, left((errors -> -1 ->> 'type') || coalesce(': ' || nullif(errors -> -1 ->> 'message', ''), ''), $2)
            AS last_error, worker, created_at, run_at, started_at, finished_at
     FROM queuety.stored_jobs WHERE id = wanted LIMIT 1) j

@@ -30,6 +30,7 @@ CREATE FUNCTION queuety.insert_jobs(
 DECLARE
     heads text[];
     keys text[];
+    has_large boolean;
 BEGIN
     WITH sets AS MATERIALIZED (
         SELECT s.*, queuety.start_time(s) AS run_at, queuety.expiry_time(s) AS expiry,
@@ -40,15 +41,19 @@ BEGIN
             name, queue, priority, max_attempts, tenant, order_key, block_on_burial, retry_for, trace, context,
             run_at, expires_at, place, status, reason, payload)
         SELECT name, queue, priority, max_attempts, coalesce(tenant, ''), order_key, block_on_burial, retry_for, trace,
-               context, run_at, expiry, place, queuety.status_in(place), held_for,
-               payloads[generate_series(coalesce(ends[n - 1], 0) + 1, ends[n])]
-        FROM sets RETURNING id
+               context, run_at, expiry, place, queuety.status_in(place), held_for, queuety.unless_large(payload)
+        FROM (SELECT *, payloads[generate_series(coalesce(ends[n - 1], 0) + 1, ends[n])] AS payload FROM sets) jobs
+        RETURNING id, payload IS NULL AS is_large
     )
-    SELECT ARRAY(TABLE added),
+    SELECT array_agg(id), bool_or(is_large),
            ARRAY(SELECT queuety.head(queue, priority, coalesce(tenant, ''), min(run_at), 0)
                  FROM sets WHERE place = 'lane' GROUP BY queue, priority, tenant),
            ARRAY(SELECT DISTINCT order_key FROM sets WHERE place = 'order')
-    INTO ids, heads, keys;
+    INTO ids, has_large, heads, keys FROM added;
+    IF has_large THEN
+        INSERT INTO queuety.large_payloads
+        SELECT ids[n], payloads[n] FROM generate_subscripts(ids, 1) n WHERE queuety.is_large(payloads[n]);
+    END IF;
     PERFORM queuety.notify_all('due', heads);
     IF keys <> '{}' THEN
         PERFORM queuety.advance_order(keys, array_fill(ids[1], ARRAY[cardinality(keys)]));
@@ -63,14 +68,17 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT md5(key::text)::uuid $$;
 CREATE FUNCTION queuety.debounce(s queuety.settings, new_payload text, OUT job bigint) LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE queuety.live j
-    SET name = s.name, payload = new_payload, trace = s.trace, context = s.context, expires_at = queuety.expiry_time(s),
-        attempts = 0, retry_until = NULL, deferred = false, debounce_until = twin.until,
-        run_at = least(queuety.start_time(s), twin.until)
+    SET name = s.name, payload = queuety.unless_large(new_payload), trace = s.trace, context = s.context,
+        expires_at = queuety.expiry_time(s), attempts = 0, retry_until = NULL, deferred = false,
+        debounce_until = twin.until, run_at = least(queuety.start_time(s), twin.until)
     FROM (SELECT id, coalesce(CASE WHEN attempts = 0 THEN debounce_until END, queuety.after(s.max_wait)) AS until
           FROM queuety.live WHERE unique_key IN (s.unique_key, queuety.debounce_key(s.unique_key))
           ORDER BY id + 0 DESC LIMIT 1) twin
     WHERE j.id BETWEEN twin.id AND twin.id AND j.status <> 'processing' AND NOT j.has_steps
     RETURNING j.id INTO job;
+    IF FOUND THEN
+        PERFORM queuety.replace_large_payload(job, new_payload);
+    END IF;
 END $$;
 
 -- Stores one job, and returns its id, or null if its key and generation are taken.
@@ -84,8 +92,12 @@ BEGIN
         run_at, expires_at, place, status, payload, unique_key, debounce_until, generation)
     VALUES (s.name, s.queue, s.priority, s.max_attempts, coalesce(s.tenant, ''), s.order_key, s.block_on_burial,
             s.retry_for, s.trace, s.context, queuety.start_time(s), queuety.expiry_time(s), first_place,
-            queuety.status_in(first_place), new_payload, key, queuety.after(s.max_wait), of_generation)
+            queuety.status_in(first_place), queuety.unless_large(new_payload), key, queuety.after(s.max_wait),
+            of_generation)
     ON CONFLICT (unique_key, generation) WHERE unique_key IS NOT NULL DO NOTHING RETURNING id INTO job;
+    IF FOUND AND queuety.is_large(new_payload) THEN
+        INSERT INTO queuety.large_payloads VALUES (job, new_payload);
+    END IF;
 END $$;
 
 -- Stores a job unless it has an unfinished twin. A debounced job may follow a twin that is running.

@@ -113,6 +113,7 @@ CREATE FUNCTION queuety.on_forgotten() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO queuety.job_counts (at, queue, status, n)
     SELECT '-infinity', queue, status, -count(*) FROM forgotten GROUP BY queue, status;
+    PERFORM queuety.forget_payloads(array_agg(id)) FROM forgotten WHERE payload IS NULL;
     PERFORM queuety.advance_order(array_agg(order_key), array_agg(id))
     FROM forgotten WHERE status = 'buried' AND order_key IS NOT NULL;
     RETURN NULL;

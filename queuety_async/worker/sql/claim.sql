@@ -67,7 +67,7 @@ BEGIN
     SELECT array_agg(ctid), array_agg(number), array_agg(run_at), array_agg(id), array_agg(size), sum(size)
     INTO picked, numbers, times, ids, sizes, bytes FROM (
         SELECT l.ordinality::int AS number, due.* FROM unnest(lanes) WITH ORDINALITY l, LATERAL (
-            SELECT j.ctid, j.run_at, j.id, octet_length(j.payload) AS size FROM queuety.live j
+            SELECT j.ctid, j.run_at, j.id, octet_length(queuety.payload_of(j.id, j.payload)) AS size FROM queuety.live j
             WHERE j.place = 'lane' AND j.queue = l.queue AND j.priority = l.priority AND j.tenant = l.tenant
               AND (j.run_at, j.id) >= (queuety.from_micros(l.run_at), l.id) AND j.run_at <= statement_timestamp()
               AND j.status = 'pending' AND j.name = ANY (me.names)
@@ -118,7 +118,8 @@ BEGIN
         SET status = 'processing', worker = me, attempts = j.attempts + 1, claims = j.claims + 1,
             started_at = statement_timestamp(), reason = CASE WHEN j.cancelling IS NOT NULL THEN j.reason END
         FROM unnest(picked) address WHERE j.ctid = address
-        RETURNING j.id, j.claims, j.name, j.queue, j.priority, j.tenant, j.payload, j.attempts, j.max_attempts,
+        RETURNING j.id, j.claims, j.name, j.queue, j.priority, j.tenant, j.attempts, j.max_attempts,
+                  queuety.payload_of(j.id, j.payload) AS payload,
                   clock - queuety.seconds(j.run_at) AS waited, j.order_key IS NOT NULL AS ordered,
                   CASE WHEN j.losses + j.deferrals > 0 OR j.has_steps
                          OR num_nonnulls(j.trace, j.context, j.line, j.cancelling, j.expires_at, j.retry_for) > 0

@@ -1,6 +1,8 @@
 -- Every job, with its payload and its result just as they are stored, and why it waits.
 CREATE VIEW queuety.stored_jobs AS
-SELECT id, name, queue, status, priority, attempts, max_attempts, payload, CAST(NULL AS text) AS result,
+SELECT id, name, queue, status, priority, attempts, max_attempts,
+       coalesce(payload, (SELECT p.payload FROM queuety.large_payloads p WHERE p.job = id)) AS payload,
+       CAST(NULL AS text) AS result,
        CASE WHEN status = 'processing' THEN reason
             WHEN place = 'line' THEN (
                 SELECT l.needs -> (array_position(l.gates, l.gate) - 1) ->> 'reason'
@@ -24,7 +26,8 @@ SELECT id, name, queue, status, priority, attempts, max_attempts, payload, CAST(
        nullif(tenant, '') AS tenant, order_key AS in_order, deferrals, retry_for, expires_at
 FROM queuety.live
 UNION ALL
-SELECT id, name, queue, status, priority, attempts, max_attempts, payload, result, reason,
+SELECT id, name, queue, status, priority, attempts, max_attempts,
+       coalesce(payload, (SELECT p.payload FROM queuety.large_payloads p WHERE p.job = id)), result, reason,
        coalesce(errors, '[]'), progress, claims, NULL, created_at, run_at, started_at, finished_at,
        nullif(tenant, ''), order_key, deferrals, retry_for, expires_at
 FROM queuety.history;
