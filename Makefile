@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-hostile lint chaos soak bench
 
-demo: $(VENV)/embedded.stamp
+demo: $(VENV)/embedded.stamp $(VENV)/httpx.stamp
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.stamp

@@ -1,6 +1,7 @@
 """The examples, and the package as it is installed, run the way a user would run them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,12 +16,13 @@ def run(*command, **options):
     return done.stdout
 
 
-def test_the_demo_shows_each_built_in_acting():
+def test_the_demo_shows_turns_refusals_order_and_steps():
     output = run("examples/demo.py", cwd=ROOT)
-    for guard in "UniqueJob", "RateLimited", "Timeout", "ThrottlesExceptions", "WithoutOverlapping":
-        assert guard in output
-    assert "Imported 1,250 products" in output
-    assert "completed  52" in output
+    assert re.findall(r"(\d+) pages, done after", output) == ["3", "30", "30", "30"]
+    assert output.count("and then all 10 pages came") == 2
+    assert "Attempts spent on that: 0." in output
+    assert "The webhook got: created, paid, shipped." in output
+    assert re.search(r"All 20 pages are in. Pages fetched twice: [01]\.", output)
 
 
 def test_a_built_wheel_dispatches_and_drains_outside_the_checkout(tmp_path):
