@@ -59,3 +59,17 @@ def test_program_runs(code, users_database, tmp_path):
 @pytest.mark.parametrize("code", list(blocks("py")))
 def test_fragment_compiles(code):
     assert compile(code, "fragment", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+
+
+def check_types(folder, *files):
+    """Run `mypy --strict` as a user would: in their own folder, without this project's settings."""
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", *files]
+    environment = os.environ | {"MYPYPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=110)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_readmes_example_passes_mypy_strict(tmp_path):
+    (example,) = blocks_in("README.md", (ROOT / "README.md").read_text("utf-8"), "python")
+    (tmp_path / "jobs.py").write_text(example.values[0], "utf-8")
+    check_types(tmp_path, "jobs.py")
