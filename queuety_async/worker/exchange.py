@@ -17,6 +17,7 @@ from ..postgres.connection import Connection
 from .checkpoints import Checkpoints
 from .claimer import Claimer
 from .completer import Completer, Entry, parkings_of
+from .payloads import fill_in_payloads
 from .session import Session
 from .slots import Slots
 from .wire import Answer, WorkArguments, claimed_jobs, with_claim
@@ -126,7 +127,9 @@ class Exchange:
             await asyncio.sleep(0)  # The refused join their lines before a later job's request goes out.
 
     async def _work(self, arguments: WorkArguments, connection: Connection | None = None) -> Answer:
-        answer = await (connection or await self._connection()).call("work", arguments)
+        connection = connection or await self._connection()
+        answer = await connection.call("work", arguments)
+        await fill_in_payloads(connection, answer)
         # An answer may arrive after the worker has joined again. What it grants was taken back meanwhile.
         if not answer["known"] or arguments.worker != self._session.id:
             raise DatabaseError("this worker was given up for dead", may_have_committed=answer["known"])

@@ -2,7 +2,8 @@
 
 import pytest
 
-from queuety_async import Batch, Bury, Chain, Job, Queuety, steps
+from queuety_async import Batch, Bury, Chain, DatabaseError, Job, NoResult, Queuety, steps
+from queuety_async.postgres.connection import Connection
 from tests.support import eventually, reaches, sql
 
 # The first is small. The second fits in a page, and the last does not.
@@ -92,3 +93,28 @@ async def test_it_is_pruned_with_its_job(dsn, schema):
         later = await Echo(TEXTS[2]).dispatch(delay=3600)
         async with app.worker():
             await eventually(only_the_waiting_one_is_kept)
+
+
+async def test_a_claim_whose_payload_cannot_be_read_is_undone_and_spends_no_attempt(app, monkeypatch):
+    fetch, failures = Connection.fetch, [DatabaseError("cancelled", sqlstate="57014")]
+
+    async def fail_once(self, name, *arguments, **options):
+        if name == "large_payloads" and failures:
+            raise failures.pop()
+        return await fetch(self, name, *arguments, **options)
+
+    monkeypatch.setattr(Connection, "fetch", fail_once)
+    refs = await app.dispatch_many([Echo(text) for text in TEXTS])
+    async with app.worker():
+        assert [await ref.result(timeout=30) for ref in refs] == TEXTS
+    assert not failures
+    assert [(await ref.info()).attempts for ref in refs] == [1, 1, 1]
+
+
+async def test_a_job_whose_payload_was_deleted_holds_up_no_other(app):
+    lost, whole = await app.dispatch_many([Echo(TEXTS[2])] * 2)
+    await sql(app, "DELETE FROM queuety.large_payloads WHERE job = $1", lost.id)
+    async with app.worker():
+        assert await whole.result(timeout=30) == TEXTS[2]
+        with pytest.raises(NoResult, match="buried"):
+            await lost.result(timeout=30)

@@ -92,7 +92,7 @@ async def test_a_killed_workers_jobs_run_again_and_are_not_skipped_for_its_locks
     assert [await ended(ref) for ref in refs] == [CLEAN] * 3
 
 
-async def test_a_frozen_worker_loses_its_jobs_and_locks_and_a_blocked_one_keeps_them(app, workers, journal):
+async def test_a_frozen_worker_loses_its_jobs_and_locks_and_a_blocked_one_keeps_them(connection, app, workers, journal):
     frozen = await workers.start("-q", "default", "-q", "big")
     blocked = await workers.start("-q", "blocked")
     kept = []
@@ -104,8 +104,14 @@ async def test_a_frozen_worker_loses_its_jobs_and_locks_and_a_blocked_one_keeps_
     fenced = await FailsWhereItBegan(frozen.pid).dispatch()
     await journal.wait("start", 5)
     async with claims_held_up(app, "big") as claim_begins:
-        # More than the socket takes, so the answer to the claim cannot be sent.
-        refs += await app.dispatch_many([Task("big", ballast="x" * 2_000_000)] * 4, queue="big")
+        # More than the socket takes, so the answer to the claim cannot be sent. A payload is in that answer
+        # if it is in its job's row, where the first release stored them all.
+        async with connection.transaction():
+            refs += await app.dispatch_many(
+                [Task("big", ballast="x" * 2_000_000)] * 4, queue="big", connection=connection
+            )
+            into_rows = "UPDATE queuety.live SET payload = queuety.payload_of(id, payload) WHERE queue = 'big'"
+            await connection.execute(app.db.sql.expand(into_rows))
         backend = await claim_begins()
         frozen.send_signal(signal.SIGSTOP)
         frozen_at = time.monotonic()

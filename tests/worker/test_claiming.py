@@ -79,7 +79,7 @@ async def test_memory_follows_the_concurrency_and_not_the_backlog(app):
         async def handle(self): ...
 
     await app.dispatch_many([Quick()] * 500)
-    await sql(app, COPY_JOB, (await Large("x" * 2_000_000).dispatch()).id, None, 99)
+    await app.dispatch_many([Large("x" * 2_000_000)] * 100)
     tracemalloc.start()
     try:
         await app.worker(concurrency=4).drain()

@@ -8,11 +8,13 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT octet_length(payload) > 1800 $$;
 CREATE FUNCTION queuety.unless_large(payload text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN NOT queuety.is_large(payload) THEN payload END $$;
 
--- This is a function, and no subquery, so that a statement that meets no large payload does not open the table.
-CREATE FUNCTION queuety.large_payload(of_job bigint) RETURNS text
+-- A job's large payload, unless it is over max_bytes. This is a function, and no subquery, so that a statement that
+-- meets no large payload does not open the table.
+CREATE FUNCTION queuety.large_payload(of_job bigint, max_bytes int DEFAULT NULL) RETURNS text
 LANGUAGE plpgsql STABLE SET enable_seqscan = off AS $$
 BEGIN
-    RETURN (SELECT payload FROM queuety.large_payloads WHERE job = of_job);
+    RETURN (SELECT payload FROM queuety.large_payloads
+            WHERE job = of_job AND (octet_length(payload) > max_bytes) IS NOT TRUE);
 END $$;
 
 -- A job's payload, given the id and the payload in its row.

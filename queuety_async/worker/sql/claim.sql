@@ -119,7 +119,7 @@ BEGIN
             started_at = statement_timestamp(), reason = CASE WHEN j.cancelling IS NOT NULL THEN j.reason END
         FROM unnest(picked) address WHERE j.ctid = address
         RETURNING j.id, j.claims, j.name, j.queue, j.priority, j.tenant, j.attempts, j.max_attempts,
-                  queuety.payload_of(j.id, j.payload) AS payload,
+                  coalesce(j.payload, queuety.large_payload(j.id, 8000)) AS payload,  -- See worker/payloads.py.
                   clock - queuety.seconds(j.run_at) AS waited, j.order_key IS NOT NULL AS ordered,
                   CASE WHEN j.losses + j.deferrals > 0 OR j.has_steps
                          OR num_nonnulls(j.trace, j.context, j.line, j.cancelling, j.expires_at, j.retry_for) > 0

@@ -62,3 +62,6 @@ SELECT queuety.prune_history($1)
 
 -- name: compact_job_counts
 SELECT queuety.compact_job_counts()
+
+-- name: large_payloads
+SELECT queuety.large_payload(job) FROM unnest($1::bigint[]) WITH ORDINALITY jobs(job, n) ORDER BY n
