@@ -7,7 +7,7 @@ from functools import partial
 
 from ..core.checks import Duration, exception_types, key_of, seconds_of
 from ..core.errors import Bury, Defer, deciding, failures_in
-from ..core.gates import Gate, Holder, Slot
+from ..core.gates import Gate, GateState, Holder, Slot
 from ..core.job import Job
 from ..limits.guard import Guard, Scope
 
@@ -15,6 +15,8 @@ from ..limits.guard import Guard, Scope
 MAX_FREE_FAILURES = 10
 # The first failures of an outage come before the breaker can know of it. Each waits this long for more news.
 VERDICT_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2)
+# After a healthy spell, the share of failures is slow to rise. This many in a row are already an outage.
+OUTAGE_STREAK = 10
 
 
 class CircuitBreaker(Guard):
@@ -22,7 +24,8 @@ class CircuitBreaker(Guard):
 
     Calls fade over `window` seconds, and only exceptions of the types in `on` are failures. While it is open, single
     probes go at growing intervals, up to half of `window`; after one succeeds, each success lets one more job run at
-    a time. A failure during an outage spends no attempt. `key` defaults to the job's name.
+    a time. A failure during an outage spends no attempt. A `Bury` blames the job and not the API, so it is no failure.
+    `key` defaults to the job's name.
     """
 
     def __init__(
@@ -57,7 +60,7 @@ class CircuitBreaker(Guard):
             yield
         except BaseException as error:
             # From inside, a timeout further out looks like any other cancellation.
-            if holder.started and failures_in(holder.timeout_error or error, self.on):
+            if holder.started and self._is_failure(holder.timeout_error or error):
                 holder.report(slot.gate, success=False)
                 slot.release()
                 try:
@@ -71,15 +74,24 @@ class CircuitBreaker(Guard):
         if holder.started:
             holder.report(slot.gate, success=True)
 
+    def _is_failure(self, error: BaseException) -> bool:
+        return bool(failures_in(error, self.on)) and not isinstance(deciding(error), Bury)
+
+    def _is_outage(self, state: GateState) -> bool:
+        return bool(state.closed_for) or state.failures_in_a_row >= max(OUTAGE_STREAK, self.min_calls)
+
     async def _defer_in_outage(self, gate: Gate, holder: Holder, error: BaseException) -> None:
         """The job is put off for longer than the breaker is, so that the next probe is another job if there is one."""
         if holder.deferrals >= MAX_FREE_FAILURES or not holder.can_retry or isinstance(deciding(error), Bury):
             return
         state = await holder.look(gate)
         for pause in VERDICT_PAUSES:
-            if state.closed_for or not state.failures_in_a_row:
+            if self._is_outage(state) or not state.failures_in_a_row:
                 break
             await asyncio.sleep(pause)
             state = await holder.look(gate)
         if state.closed_for:
             raise Defer(1.5 * state.closed_for, f"{gate} is open, after {type(error).__name__}") from error
+        if self._is_outage(state):
+            reason = f"{gate} has seen {state.failures_in_a_row} failures in a row, such as {type(error).__name__}"
+            raise Defer(min(2**holder.deferrals, self.window / 2), reason) from error

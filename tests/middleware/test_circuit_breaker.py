@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from queuety_async import Job, acquire, current_job, steps
+from queuety_async import Bury, Job, acquire, current_job, steps
 from queuety_async.middleware import BuryOn, CircuitBreaker, Timeout
 from tests.admin.test_overrides import shown
 from tests.limits.test_acquire import passes
@@ -52,6 +52,16 @@ class Hangs(Job, max_attempts=1):
             await hang_while_down()
 
 
+class Gone(Job):
+    by_layer: bool
+
+    def middleware(self):
+        return [CircuitBreaker("api"), BuryOn(KeyError)]
+
+    async def handle(self) -> None:
+        raise KeyError if self.by_layer else Bury("there is no such contact")
+
+
 async def hang_while_down():
     state = current_job().app.state
     if state.is_down:
@@ -95,6 +105,29 @@ async def test_a_timeout_outside_the_breaker_still_ends_a_job_that_has_no_excuse
         info = await reaches(await job.dispatch(), "buried")
     assert info.deferrals == 0
     assert "Timeout of 0.5 s" in info.errors[-1].message
+
+
+async def test_an_outage_after_a_healthy_spell_spends_no_attempts_while_the_share_still_rises(app):
+    breaker = CircuitBreaker("api")
+    await asyncio.gather(*[call(breaker) for _ in range(100)])
+    for _ in range(10):
+        await call(breaker, ConnectionError)
+    app.state.calls, app.state.is_down = 0, True
+    async with app.worker():
+        ref = await Call(window=60).dispatch()
+        await eventually(lambda: sql(app, "SELECT FROM queuety.jobs WHERE deferrals > 0 OR status = 'buried'"))
+        assert await passes(breaker), "it has yet to trip"
+        app.state.is_down = False
+        await ref.result(timeout=30)
+    assert (await ref.info()).errors == []
+
+
+@pytest.mark.parametrize("by_layer", [False, True])
+async def test_jobs_that_bury_themselves_do_not_trip_it(app, by_layer):
+    await app.dispatch_many([Gone(by_layer)] * 60)
+    async with app.worker(concurrency=5):
+        await has_counts(app, buried=60)
+    assert await passes(CircuitBreaker("api"))
 
 
 async def test_a_job_that_fails_while_others_succeed_spends_its_attempts(app):
