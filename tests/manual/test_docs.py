@@ -1,7 +1,7 @@
 """Runs the Python in README.md and docs/, and the programs of the released manual.
 
 A `python` block is a whole program, run in an empty folder with QUEUETY_DSN set to an empty database.
-If it defines tests, pytest runs it. A `py` block is a fragment, and is only compiled.
+If it defines tests, pytest runs it. A `py` block is a fragment, and is only compiled here.
 """
 
 import ast
