@@ -2,7 +2,11 @@
 
 from .api import Admin
 from .base import NotFound
+from .filters import JobFilter
 from .records import (
+    ErrorGroup,
+    ErrorPage,
+    FlowSummary,
     Holder,
     JobDetail,
     JobPage,
@@ -10,22 +14,32 @@ from .records import (
     Limit,
     LimitPage,
     QueueInfo,
+    Reach,
     SchedulePage,
+    Selection,
+    Tally,
     Throughput,
     WorkerInfo,
 )
 
 __all__ = [
     "Admin",
+    "ErrorGroup",
+    "ErrorPage",
+    "FlowSummary",
     "Holder",
     "JobDetail",
+    "JobFilter",
     "JobPage",
     "JobSummary",
     "Limit",
     "LimitPage",
     "NotFound",
     "QueueInfo",
+    "Reach",
     "SchedulePage",
+    "Selection",
+    "Tally",
     "Throughput",
     "WorkerInfo",
 ]

@@ -8,8 +8,9 @@ from typing import Literal
 
 from ..core.gates import rule_in_words
 from ..core.info import JobInfo, Status
-from ..flows import FlowInfo
+from ..flows import FlowInfo, FlowStatus
 from ..schedules import ScheduleInfo
+from .filters import JobFilter
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,18 @@ class JobSummary:
     run_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    tenant: str | None
+    in_order: str | None
+    can_retry: bool
+    """False unless it is buried, or is cancelled or skipped outside a chain, and no twin holds its unique key."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A search that ran out of time has looked at the ids from `id` up: the jobs dispatched since about `at`."""
+
+    id: int
+    at: datetime
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,77 @@ class JobPage:
 
     jobs: list[JobSummary]
     next: int | None
+    reach: Reach | None = None
+    """It is set if time ran out before the page was full. The search goes on from `next`."""
+    by_id: JobSummary | None = None
+    """The job whose id is the filter's `text`, if that job is not in the list. It need not match the filter."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The matches of a filter as of `at`. `counts` has every status. With a `reach`, there may be more."""
+
+    counts: dict[str, int]
+    at: datetime
+    reach: Reach | None
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a bulk action would take as of `at`. Unless it `is_whole`, these are only the newest matches."""
+
+    filter: JobFilter
+    count: int
+    at: datetime
+    is_whole: bool = True
+
+    def __str__(self) -> str:
+        return ("" if self.is_whole else "the newest ") + self.filter.describe(self.count)
+
+
+@dataclass(frozen=True)
+class ErrorGroup:
+    """The jobs of one class whose last errors have one type and were raised at one `place`, whatever their messages.
+
+    `count` is of jobs, of which some are `buried` and some `retrying`. The newest is `job`, which has this `message`.
+    """
+
+    name: str
+    type: str
+    place: str
+    count: int
+    buried: int
+    retrying: int
+    first_seen: datetime
+    last_seen: datetime
+    job: int
+    message: str
+
+
+@dataclass(frozen=True)
+class ErrorPage:
+    """With a `reach`, only the newest failures are in the groups."""
+
+    groups: list[ErrorGroup]
+    reach: Reach | None
+
+
+@dataclass(frozen=True)
+class FlowSummary(FlowInfo):
+    """A chain or a batch. Its status says nothing of its callbacks, so those that are buried are named here."""
+
+    buried_callbacks: list[str]
+    pruned: int
+    """How many of its jobs have been deleted since they finished. They are still in its counts."""
+
+    @property
+    def can_retry(self) -> bool:
+        """Whether `Admin.retry_flow` has anything to retry, unless that has been purged."""
+        return bool(self.buried_callbacks or (self.buried and self.status != FlowStatus.CANCELLED))
 
 
 @dataclass(frozen=True)
@@ -145,6 +229,7 @@ class JobDetail:
     info: JobInfo
     limit: Limit | None
     flow: FlowInfo | None
+    can_retry: bool
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from ..core.errors import QueuetyError
 from .actions import cancel, pause, purge, resume, retry, unblock
 from .dashboard import dashboard
 from .dispatch import dispatch
-from .jobs import flows, inspect, list_jobs
+from .jobs import flows, inspect
 from .migrate import migrate
 from .overview import health, limits, schedules, status, workers
+from .search import errors, list_jobs
 from .worker import worker
 
 _PASSWORD_OPTION = r"(password\s*=\s*)(?:\\?'.*'|(?:\\.|\S)+)"
@@ -40,7 +41,7 @@ def main() -> None:
 
 for _command in (
     *(worker, dispatch, migrate, dashboard),
-    *(status, list_jobs, inspect, workers, limits, schedules, flows, health),
+    *(status, list_jobs, errors, inspect, workers, limits, schedules, flows, health),
     *(retry, unblock, cancel, purge, pause, resume),
 ):
     main.add_command(_command)

@@ -3,44 +3,61 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import click
 
-from ..admin import Admin, JobDetail, NotFound
+from ..admin import Admin, JobDetail, JobFilter, NotFound, Selection
+from ..admin.filters import RETRYABLE, UNFINISHED
 from ..core.errors import JobNotFound
 from ..core.info import Status
-from .common import ask, database_options, duration, filter_options
+from .common import ask, database_options, duration
+from .filters import filter_options, status_option
 from .output import counted
 
+_ids_argument = click.argument("ids", nargs=-1, type=int, metavar="[ID]...")
 _yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 _EXPLAINED = 5
 
 
 @click.command()
-@click.argument("ids", nargs=-1, type=int, metavar="[ID]...")
-@click.option("--buried", is_flag=True, help="Retry every buried job, or those that --queue and --name select.")
+@_ids_argument
+@click.option("--buried", is_flag=True, help="Short for --status buried --yes.")
 @click.option("--fresh", is_flag=True, help="Forget their finished steps, so that those run again too.")
+@status_option(RETRYABLE, "Repeat for more. [default with a filter: buried]")
 @filter_options
+@_yes_option
 @database_options
-def retry(ids: tuple[int, ...], buried: bool, fresh: bool, dsn: str | None, schema: str | None, **where: Any) -> None:
-    """Run buried, cancelled or skipped jobs again."""
-    if _chose_ids(ids, buried, "--buried", where):
-        return ask(
-            lambda admin: _act_on(admin, ids, partial(admin.retry, fresh=fresh), "Retried", _why_not_retried),
-            dsn,
-            schema,
-        )
-    ask(lambda admin: _retry_buried(admin, where, fresh), dsn, schema)
+def retry(ids: tuple[int, ...], buried: bool, fresh: bool, matching: JobFilter, yes: bool, **database: Any) -> None:
+    """Run buried, cancelled or skipped jobs again: those with these ids, or all that a filter matches.
 
-
-async def _retry_buried(admin: Admin, where: dict[str, Any], fresh: bool) -> None:
-    buried = await admin.count(status=Status.BURIED, **where)
-    retried = await admin.retry_buried(**where, fresh=fresh)
+    With --flow alone, run a failed batch or a blocked chain on to its end.
+    """
+    if buried:
+        matching = replace(matching, status=[Status.BURIED, *(matching.status or ())])
+    if _chose_ids(ids, matching, "--buried"):
+        retry_ids = partial(Admin.retry, fresh=fresh)
+        return ask(lambda admin: _act_on(admin, ids, retry_ids, "Retried", _why_not_retried), **database)
+    if matching.flow is not None and len(matching.given()) == 1:
+        return ask(partial(_retry_flow, matching.flow, fresh), **database)
+    chosen = _confirmed("Retry", Admin.select_to_retry, matching, yes or buried, database)
+    retried = ask(lambda admin: admin.retry_matching(chosen, fresh=fresh), **database)
     click.echo(f"Retried {counted(retried)}.")
-    if retried < buried:
-        click.echo(f"Left {counted(buried - retried)} whose unique key an unfinished twin holds.")
+    if retried < chosen.count:
+        left = counted(chosen.count - retried)
+        click.echo(f"Left {left} whose unique key an unfinished twin holds, or that had already come back.")
+
+
+async def _retry_flow(id: int, fresh: bool, admin: Admin) -> None:
+    flow = await admin.flow(id)
+    if retried := await admin.retry_flow(id, fresh=fresh):
+        now = await admin.flow(id)
+        progress = f"{now.completed:,} of {now.total:,} completed"
+        return click.echo(f"Retried {counted(retried)}. The {flow.kind} is {now.status}, with {progress}.")
+    cause = "its buried jobs were purged, or have unfinished twins" if flow.can_retry else f"it is {flow.status}"
+    raise click.ClickException(f"{flow.kind} {id} has nothing to retry: {cause}")
 
 
 def _why_not_retried(job: JobDetail) -> str:
@@ -67,45 +84,33 @@ def unblock(key: str, **database: Any) -> None:
 
 
 @click.command()
-@click.argument("ids", nargs=-1, type=int, metavar="[ID]...")
-@click.option(
-    "--status",
-    "-s",
-    "statuses",
-    multiple=True,
-    type=click.Choice([status.value for status in Status if not status.is_final]),
-    help="Cancel every job with this status, or those that --queue and --name select. Repeat for more.",
-)
+@_ids_argument
+@status_option([*UNFINISHED, "unfinished"], "Repeat for more. [default with a filter: unfinished]")
 @filter_options
 @_yes_option
 @database_options
-def cancel(
-    ids: tuple[int, ...], statuses: tuple[str, ...], yes: bool, dsn: str | None, schema: str | None, **where: Any
-) -> None:
-    """Cancel jobs, running or not."""
-    if _chose_ids(ids, bool(statuses), "--status", where):
-        return ask(lambda admin: _act_on(admin, ids, admin.cancel, "Cancelled", _its_status), dsn, schema)
-    click.echo(f"Cancelled {counted(_in_bulk(Admin.cancel_all, 'Cancel', statuses, where, yes, dsn, schema))}.")
+def cancel(ids: tuple[int, ...], matching: JobFilter, yes: bool, **database: Any) -> None:
+    """Cancel jobs, running or not: those with these ids, or all that a filter matches."""
+    if _chose_ids(ids, matching, "--status"):
+        return ask(lambda admin: _act_on(admin, ids, Admin.cancel, "Cancelled", _its_status), **database)
+    chosen = matching if yes else _confirmed("Cancel", Admin.select_to_cancel, matching, False, database)
+    click.echo(f"Cancelled {counted(ask(lambda admin: admin.cancel_matching(chosen), **database))}.")
 
 
 @click.command()
-@click.option(
-    "--status",
-    "-s",
-    "statuses",
-    multiple=True,
-    type=click.Choice([status.value for status in Status if status != Status.PROCESSING]),
+@status_option(
+    [status for status in Status if status != Status.PROCESSING],
+    "Repeat for more. [default: completed, skipped, cancelled]",
     default=["completed", "skipped", "cancelled"],
-    show_default=True,
-    help="Repeat for more.",
 )
 @filter_options
 @click.option("--older-than", type=duration, help="Only jobs that finished, or were dispatched, this long ago: 7d.")
 @_yes_option
 @database_options
-def purge(statuses: tuple[str, ...], yes: bool, dsn: str | None, schema: str | None, **where: Any) -> None:
+def purge(matching: JobFilter, yes: bool, **database: Any) -> None:
     """Delete jobs for good."""
-    click.echo(f"Deleted {counted(_in_bulk(Admin.purge, 'Delete', statuses, where, yes, dsn, schema))}.")
+    chosen = matching if yes else _confirmed("Delete", Admin.select_to_purge, matching, False, database)
+    click.echo(f"Deleted {counted(ask(lambda admin: admin.purge(chosen), **database))}.")
 
 
 @click.command()
@@ -130,21 +135,21 @@ def resume(queue: str, **database: Any) -> None:
     click.echo(f"Resumed {queue}." if changed else f"{queue} was not paused.")
 
 
-def _chose_ids(ids: Sequence[int], in_bulk: bool, option: str, where: dict[str, Any]) -> bool:
-    if bool(ids) == in_bulk or (ids and any(value is not None for value in where.values())):
-        raise click.UsageError(f"give either job ids, or {option} with any of --queue and --name")
+def _chose_ids(ids: Sequence[int], matching: JobFilter, option: str) -> bool:
+    if bool(ids) == bool(matching.given()):
+        raise click.UsageError(f"give either job ids, or {option} or another filter, such as --queue")
     return bool(ids)
 
 
 async def _act_on(
     admin: Admin,
     ids: Sequence[int],
-    action: Callable[[Sequence[int]], Awaitable[list[int]]],
+    action: Callable[[Admin, Sequence[int]], Awaitable[list[int]]],
     verb: str,
     why_not: Callable[[JobDetail], str],
 ) -> None:
     """Acts on those that it can, and fails with a line on the others."""
-    done = await action(ids)
+    done = await action(admin, ids)
     if done:
         click.echo(f"{verb} {counted(len(done))}.")
     left = sorted(set(ids).difference(done))
@@ -160,24 +165,18 @@ async def _act_on(
         raise click.ClickException("; ".join(causes))
 
 
-def _in_bulk(
-    action: Callable[..., Awaitable[int]],
+def _confirmed(
     verb: str,
-    statuses: Sequence[str],
-    where: dict[str, Any],
+    select: Callable[[Admin, JobFilter], Awaitable[Selection]],
+    matching: JobFilter,
     yes: bool,
-    *database: str | None,
-) -> int:
-    async def each(method: Callable[..., Awaitable[int]], admin: Admin) -> dict[str, int]:
-        return {status: await method(admin, status=status, **where) for status in dict.fromkeys(statuses)}
-
-    if not yes:
-        counts = ask(lambda admin: each(Admin.count, admin), *database)
-        if not any(counts.values()):
-            return 0
-        parts = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
-        try:
-            click.confirm(f"{verb} {counted(sum(counts.values()))} ({parts})?", abort=True, err=True)
-        except click.Abort:
-            raise click.ClickException("nothing was changed; to go ahead without being asked, add --yes") from None
-    return sum(ask(lambda admin: each(action, admin), *database).values())
+    database: dict[str, Any],
+) -> Selection:
+    """Count the jobs, and ask. The database is not kept open while the question waits."""
+    chosen = ask(lambda admin: select(admin, matching), **database)
+    try:
+        if chosen.count and not yes:
+            click.confirm(f"{verb} {chosen}?", abort=True, err=True)
+    except click.Abort:
+        raise click.ClickException("nothing was changed; to go ahead without being asked, add --yes") from None
+    return chosen

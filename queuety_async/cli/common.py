@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
@@ -12,6 +11,7 @@ from typing import TypeVar
 import click
 
 from ..admin import Admin
+from ..admin.times import read_duration
 from ..app import Queuety
 from ..core.context import default_apps
 from ..postgres.statements import Sql
@@ -27,10 +27,9 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def duration(text: str) -> float:
     """An option's type: seconds."""
-    match = re.fullmatch(r"(\d*\.?\d+) ?([smhd]?)", text)
-    if not match:
+    if (seconds := read_duration(text)) is None:
         raise click.BadParameter(f"{text!r} is not a duration such as 90, 90s, 15m, 12h or 7d")
-    return float(match[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(match[2], 1)
+    return seconds
 
 
 def database_options(command: F) -> F:
@@ -47,10 +46,10 @@ def database_options(command: F) -> F:
     return app(dsn(schema(command)))
 
 
-def filter_options(command: F) -> F:
-    queue = click.option("--queue", "-q", help="Only the jobs of this queue.")
-    name = click.option("--name", help="Only the jobs with this name, such as jobs.SendEmail.")
-    return queue(name(command))
+def page_options(command: F) -> F:
+    limit = click.option("--limit", "-n", default=50, show_default=True, help="How many to show, up to 10,000.")
+    before = click.option("--before", type=int, metavar="ID", help="Start below this id, to get the next page.")
+    return limit(before(command))
 
 
 def app_for(dsn: str | None, schema: str | None) -> Queuety:

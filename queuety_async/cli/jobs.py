@@ -1,4 +1,4 @@
-"""The commands that show jobs: list, inspect and flows."""
+"""The commands that show a job, and chains and batches."""
 
 from __future__ import annotations
 
@@ -9,47 +9,16 @@ from typing import Any
 import click
 import msgspec
 
-from ..admin import JobDetail, JobSummary
+from ..admin import FlowSummary, JobDetail
 from ..core.checks import MAX_COUNT
-from ..core.info import JobInfo, Status, StepInfo
+from ..core.info import JobInfo, StepInfo
 from ..flows import FlowInfo
-from .common import F, ask, database_options, filter_options, json_option
+from .common import ask, database_options, json_option, page_options
 from .output import moment, print_block, print_fields, print_json, print_table, relative, span
 from .overview import holders, opening
 
 STEPS_SHOWN = 50
 CHILDREN_SHOWN = 5
-
-
-def _page_options(command: F) -> F:
-    limit = click.option("--limit", "-n", default=50, show_default=True, help="How many to show, up to 10,000.")
-    before = click.option("--before", type=int, metavar="ID", help="Start below this id, to get the next page.")
-    return limit(before(command))
-
-
-@click.command("list")
-@click.option("--status", "-s", metavar="STATUS", help=f"One of {', '.join(Status)}.")
-@filter_options
-@_page_options
-@json_option
-@database_options
-def list_jobs(as_json: bool, dsn: str | None, schema: str | None, **query: Any) -> None:
-    """List jobs, newest first."""
-    page = ask(lambda admin: admin.jobs(**query), dsn, schema)
-    if as_json:
-        print_json(page.jobs)
-    else:
-        headings = ["id", "name", "queue", "status", "tries", "when", "detail"]
-        print_table(headings, map(_row, page.jobs), empty="No job matches.", trim=True)
-    if page.next is not None:
-        click.echo(f"There are more: add --before {page.next}", err=True)
-
-
-def _row(job: JobSummary) -> tuple[object, ...]:
-    when = job.finished_at or (job.started_at if job.status == Status.PROCESSING else None) or job.run_at
-    detail = (job.last_error if job.status == Status.BURIED else None) or job.reason or job.preview
-    tries = str(job.attempts) if job.max_attempts == MAX_COUNT else f"{job.attempts}/{job.max_attempts}"
-    return str(job.id), job.name, job.queue, job.status, tries, relative(when), detail
 
 
 @click.command()
@@ -136,7 +105,7 @@ def _flow(flow: FlowInfo) -> str:
 
 
 @click.command()
-@_page_options
+@page_options
 @json_option
 @database_options
 def flows(as_json: bool, dsn: str | None, schema: str | None, **page: Any) -> None:
@@ -144,9 +113,11 @@ def flows(as_json: bool, dsn: str | None, schema: str | None, **page: Any) -> No
     found = ask(lambda admin: admin.flows(**page), dsn, schema)
     if as_json:
         return print_json(found)
-    rows = [
-        (str(f.id), f.kind, f.name, f.status, f.total, f.completed, f.buried, f.unfinished, relative(f.created_at))
-        for f in found
-    ]
     headings = ["id", "kind", "name", "status", "jobs", "completed", "buried", "unfinished", "created"]
-    print_table(headings, rows, empty="There are no chains or batches.")
+    print_table(headings, map(_flow_row, found), empty="There are no chains or batches.")
+
+
+def _flow_row(flow: FlowSummary) -> tuple[object, ...]:
+    status = ", ".join([flow.status, *(f"its {role} is buried" for role in flow.buried_callbacks)])
+    counts = flow.total, flow.completed, flow.buried, flow.unfinished
+    return str(flow.id), flow.kind, flow.name, status, *counts, relative(flow.created_at)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Awaitable, Callable
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from ..admin import Admin
-from .pages import text
+from ..admin import Admin, JobFilter, Selection
+from ..admin.times import read_moment
+from .query import ShownFilter, number, text
 from .render import url
 
 
@@ -22,9 +23,19 @@ async def cancel(admin: Admin, request: Request) -> Response:
     return await _act_on_job(admin, request, admin.cancel, "cancelled")
 
 
-async def retry_buried(admin: Admin, request: Request) -> Response:
-    count = await admin.retry_buried(queue=text(request, "queue"), name=text(request, "name"))
-    return _back(request, "retried-all", f"{count:,}")
+async def retry_all(admin: Admin, request: Request) -> Response:
+    matching = ShownFilter.of(request).matching.to_retry()
+    return await _act_on_all(request, matching, admin.retry_matching, "retried")
+
+
+async def cancel_all(admin: Admin, request: Request) -> Response:
+    matching = ShownFilter.of(request).matching.to_cancel()
+    return await _act_on_all(request, matching, admin.cancel_matching, "cancelled")
+
+
+async def retry_flow(admin: Admin, request: Request) -> Response:
+    id = request.path_params["id"]
+    return _back(request, "retried-flow" if await admin.retry_flow(id) else "not-retried-flow", id)
 
 
 async def cancel_flow(admin: Admin, request: Request) -> Response:
@@ -51,7 +62,9 @@ async def reset_throttle(admin: Admin, request: Request) -> Response:
 ROUTES = {
     "/jobs/{id:int}/retry": retry,
     "/jobs/{id:int}/cancel": cancel,
-    "/jobs/retry-buried": retry_buried,
+    "/jobs/retry-all": retry_all,
+    "/jobs/cancel-all": cancel_all,
+    "/flows/{id:int}/retry": retry_flow,
     "/flows/{id:int}/cancel": cancel_flow,
     "/queues/pause": pause,
     "/queues/resume": resume,
@@ -69,10 +82,21 @@ async def _act_on_job(
     return _back(request, f"not-{done}", id)
 
 
+async def _act_on_all(
+    request: Request, matching: JobFilter, action: Callable[[Selection], Awaitable[int]], done: str
+) -> Response:
+    count, as_of = number(request, "count"), text(request, "as_of")
+    if count is None or as_of is None:
+        # Nobody has been asked yet. A GET of the same address is the question.
+        return RedirectResponse(f"?{request.url.query}", 303)
+    taken = await action(Selection(matching, count, read_moment("as_of", as_of)))
+    return _back(request, f"{done}-all" if taken == count else f"not-{done}-all", matching.describe(taken))
+
+
 def _back(request: Request, done: str, subject: object) -> Response:
     """Return to the page that the button was on, which can only be one of the dashboard's own."""
     path, _, query = (text(request, "back") or "").partition("?")
     if not re.fullmatch(r"(/\w+)+", path, re.ASCII):
         path = "/"
     notice = {"done": done, "subject": str(subject)[:255]}
-    return RedirectResponse(url(request, path, **dict(parse_qsl(query)) | notice), 303)
+    return RedirectResponse(url(request, path, **parse_qs(query) | notice), 303)

@@ -7,22 +7,22 @@ from functools import partial
 from math import ceil
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, Response
 
 from ..admin import Admin, NotFound, QueueInfo
-from ..core.checks import MAX_COUNT, whole_number
 from ..core.info import Status
+from .query import number, offset_of, text
 from .queues import queue_rows
-from .render import HEADERS, render, url
+from .render import HEADERS, render
+from .search import PAGE, errors, jobs, question
 
-PAGE = 50
 SPANS = (60, 300, 900)
 
 Page = Callable[[Admin, Request], Awaitable[Response]]
 
 
 async def overview(admin: Admin, request: Request) -> Response:
-    queue, span, offset = text(request, "queue"), number(request, "span") or 300, _offset(request)
+    queue, span, offset = text(request, "queue"), number(request, "span") or 300, offset_of(request)
     queues = _only(queue, await admin.queues())
     alive = [worker for worker in await admin.workers() if worker.alive]
     steps = await admin.throughput(span, queue=queue)
@@ -44,19 +44,6 @@ async def overview(admin: Admin, request: Request) -> Response:
     )
 
 
-async def jobs(admin: Admin, request: Request) -> Response:
-    status, queue, name = text(request, "status"), text(request, "queue"), text(request, "name")
-    if name and name.startswith("#") and name[1:].isdecimal():
-        return RedirectResponse(url(request, f"/jobs/{int(name[1:])}"), 303)
-    before = number(request, "before")
-    page = await admin.jobs(status=status, queue=queue, name=name, before=before, limit=PAGE)
-    queues = await admin.queues()
-    totals = _totals([each for each in queues if queue in (None, each.name)])
-    return await render(
-        request, "jobs", page=page, status=status, queue=queue, name=name, before=before, queues=queues, totals=totals
-    )
-
-
 async def job(admin: Admin, request: Request) -> Response:
     detail = await admin.job(request.path_params["id"])
     return await render(request, "job", detail=detail, job=detail.info)
@@ -68,22 +55,12 @@ async def job_value(field: str, admin: Admin, request: Request) -> Response:
     return JSONResponse(getattr(detail.info, field), headers=HEADERS)
 
 
-async def retry_buried_question(admin: Admin, request: Request) -> Response:
-    """What "Retry all" asks before it acts. Counting is costly, so it is not part of the page that refreshes."""
-    queue, name = text(request, "queue"), text(request, "name")
-    count = await admin.count(status=Status.BURIED, queue=queue, name=name)
-    named = f"named “{name}”" if name else "of every name"
-    within = f"in the queue “{queue}”" if queue else "in every queue"
-    question = f"Retry {count:,} buried {'job' if count == 1 else 'jobs'} {named}, {within}?"
-    return PlainTextResponse(question, headers=HEADERS)
-
-
 async def workers(admin: Admin, request: Request) -> Response:
     return await render(request, "workers", workers=await admin.workers())
 
 
 async def limits(admin: Admin, request: Request) -> Response:
-    search, offset = text(request, "search") or "", _offset(request)
+    search, offset = text(request, "search") or "", offset_of(request)
     page = await admin.limits(search=search, limit=PAGE, offset=offset)
     return await render(request, "limits", page=page, search=search, offset=offset, size=PAGE)
 
@@ -98,7 +75,9 @@ async def flows(admin: Admin, request: Request) -> Response:
 async def flow(admin: Admin, request: Request) -> Response:
     id, after = request.path_params["id"], number(request, "after") or 0
     info, page = await admin.flow(id), await admin.flow_jobs(id, after=after, limit=PAGE)
-    return await render(request, "flow", flow=info, page=page, after=after)
+    roles = {job: role for role, job in info.callbacks.items()}
+    callbacks = await admin.summaries(roles)
+    return await render(request, "flow", flow=info, page=page, after=after, callbacks=callbacks, roles=roles)
 
 
 async def schedules(admin: Admin, request: Request) -> Response:
@@ -112,28 +91,15 @@ ROUTES: dict[str, Page] = {
     "/jobs/{id:int}": job,
     "/jobs/{id:int}/payload": partial(job_value, "payload"),
     "/jobs/{id:int}/result": partial(job_value, "result"),
-    "/jobs/retry-buried": retry_buried_question,
+    "/jobs/retry-all": partial(question, "Retry", Admin.select_to_retry),
+    "/jobs/cancel-all": partial(question, "Cancel", Admin.select_to_cancel),
+    "/errors": errors,
     "/workers": workers,
     "/limits": limits,
     "/flows": flows,
     "/flows/{id:int}": flow,
     "/schedules": schedules,
 }
-
-
-def text(request: Request, name: str) -> str | None:
-    return request.query_params.get(name) or None
-
-
-def number(request: Request, name: str) -> int | None:
-    value = text(request, name)
-    if value is not None and not value.isdecimal():
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
-    return None if value is None else int(value)
-
-
-def _offset(request: Request) -> int:
-    return whole_number("offset", number(request, "offset") or 0, 0, MAX_COUNT)
 
 
 def _only(queue: str | None, queues: list[QueueInfo]) -> list[QueueInfo]:

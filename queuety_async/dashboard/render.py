@@ -50,12 +50,15 @@ def url(request: Request, path: str, /, **query: object) -> str:
 def _here(request: Request) -> str:
     """This page within the dashboard, with its filters and without what is good for only one view."""
     path = request.scope["path"].removeprefix(request.scope["queuety.prefix"].rstrip("/"))
-    kept = {name: value for name, value in request.query_params.items() if name not in ("token", "done", "subject")}
+    query = request.query_params
+    kept = {name: query.getlist(name) for name in query if name not in ("token", "done", "subject")}
     return "/" + quote(path.lstrip("/")) + _query_string(kept)
 
 
 def _query_string(query: Mapping[str, object]) -> str:
-    given = urlencode({name: value for name, value in query.items() if value is not None and value != ""})
+    """A list is a parameter that is repeated."""
+    pairs = [(name, each) for name, value in query.items() for each in (value if isinstance(value, list) else [value])]
+    given = urlencode([(name, value) for name, value in pairs if value is not None and value != ""])
     return given and f"?{given}"
 
 

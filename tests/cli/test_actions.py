@@ -51,7 +51,7 @@ async def test_cancel_stops_a_running_job_and_a_pending_one(app, cli, journal):
 async def test_cancelling_in_bulk_asks_first(app, cli):
     await app.dispatch_many([Echo(), Flaky(), Flaky()])
     result = await cli("cancel", "--status", "pending", "--name", "cli.Flaky", input="y\n")
-    assert "Cancel 2 jobs (2 pending)?" in result.err
+    assert "Cancel 2 pending jobs named “cli.Flaky”?" in result.err
     assert await counts(app) == {"pending": 1, "cancelled": 2}
 
 
@@ -61,7 +61,11 @@ async def test_purge_asks_first_and_spares_buried_and_unfinished_jobs(app, cli):
     await Echo().dispatch()
     for answer in "", "n\n":
         result = await cli.run("purge", input=answer)
-        assert result.code == 1 and "Delete 2 jobs (2 completed)?" in result.err and "--yes" in result.err
+        assert (
+            result.code == 1
+            and "Delete 2 completed, skipped or cancelled jobs?" in result.err
+            and "--yes" in result.err
+        )
     assert (await cli("purge", "--older-than", "1h", "--yes")).out == "Deleted 0 jobs.\n"
     assert "Deleted 2 jobs." in (await cli("purge", input="y\n")).out
     assert await counts(app) == {"pending": 1, "buried": 1}

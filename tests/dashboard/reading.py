@@ -4,7 +4,7 @@ import html
 import re
 
 # A page that is listed here is checked for broken links, markup, outages and a phone's width.
-PAGES = ["/", "/jobs", "/limits", "/workers", "/flows", "/schedules"]
+PAGES = ["/", "/jobs", "/errors", "/limits", "/workers", "/flows", "/schedules"]
 
 
 def words(response, status=200):

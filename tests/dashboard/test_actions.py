@@ -23,7 +23,10 @@ async def test_a_queue_is_paused_and_resumed(app, web):
 
 async def test_retry_all_keeps_to_the_filter_and_a_stale_button_says_so(app, web):
     kept, retried = await buried(app, queue="a"), await buried(app, queue="b")
-    assert "queued again: 1." in await press(web, "/jobs?status=buried&queue=b", "Retry all")
+    (question,) = (link for link in links(await web.get("/jobs?status=buried&queue=b"), "action") if "-all" in link)
+    assert "Retry 1 buried job in the queue “b”?" in words(await web.post(question))
+    assert await counts(app) == {"buried": 2}
+    assert "Queued again: 1 buried job in the queue “b”." in await press(web, question, "Retry")
     assert [(await ref.info()).status for ref in (kept, retried)] == ["buried", "pending"]
     assert "Nothing was done" in words(await web.post(f"/jobs/{retried.id}/retry"))
     assert "Nothing was done" in words(await web.post(f"/jobs/{kept.id}/cancel"))
@@ -35,7 +38,7 @@ class Invoice(Mail, name="invoice"):
 
 async def test_without_scripts_an_action_returns_to_its_page(app, web):
     ref = await buried(app, queue="a&b")
-    (action, *_) = (link for link in links(await web.get("/jobs?queue=a%26b&before=99"), "action") if "retry" in link)
+    (action, *_) = (link for link in links(await web.get("/jobs?queue=a%26b&before=99"), "action") if "/retry?" in link)
     response = await web.post(action)
     assert str(response.url).startswith(f"http://host{PREFIX}/jobs?queue=a%26b&before=99&")
     assert f"Job #{ref.id} was queued again" in words(response)
@@ -57,8 +60,8 @@ async def test_retry_all_names_its_count_and_filter_and_back_shows_the_true_filt
     await button(page, "Retry all").click()
     await eventually(lambda: asked[1:])
     assert asked == [
-        "Retry 2 buried jobs named “invoice”, in every queue?",
-        "Retry 5 buried jobs of every name, in every queue?",
+        "Retry 2 buried jobs matching “invoice”?",
+        "Retry 5 buried jobs?",
     ]
     await refreshed(page)
     assert await counts(app) == {"buried": 5}
@@ -145,7 +148,9 @@ async def test_retry_all_once_confirmed_retries_what_it_named(app, page, site):
     address = f"{site}/jobs?status=buried&queue=billing&name=invoice"
     await page.goto(address)
     await button(page, "Retry all").dblclick()
-    await expect(page.locator("#notice")).to_have_text("Buried jobs queued again: 2.")
+    await expect(page.locator("#notice")).to_have_text(
+        "Queued again: 2 buried jobs named “invoice”, in the queue “billing”."
+    )
     await expect(page.locator("main")).to_contain_text("No buried jobs")
     assert (page.url, asked) == (address, ["Retry 2 buried jobs named “invoice”, in the queue “billing”?"])
     assert await counts(app) == {"buried": 1, "pending": 2}

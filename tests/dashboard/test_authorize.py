@@ -80,7 +80,7 @@ async def test_a_login_redirect_does_not_repeat_a_post(app, authorize):
 @pytest.mark.parametrize(
     ("authorize", "labels"),
     [
-        (lambda request: True, {"Pause", "Retry", "Retry all", "Cancel", "Cancel batch"}),
+        (lambda request: True, {"Pause", "Retry", "Retry all", "Retry buried", "Cancel", "Cancel batch"}),
         (lambda request: request.method == "GET", set()),
         (lambda request: request.method == "GET" or request.url.path.endswith("/retry"), {"Retry"}),
     ],

@@ -23,7 +23,7 @@ class Elsewhere(Job, name="elsewhere"):
 
 
 async def test_every_page_of_an_empty_queue_says_so(web):
-    texts = ["No queues yet", "No jobs", "No limit is in use", "No worker is", "No chains", "No schedules"]
+    texts = ["No queues yet", "No jobs", "No errors", "No limit is in use", "No worker is", "No chains", "No schedules"]
     for path, text in zip(PAGES, texts, strict=True):
         assert text in words(await web.get(path))
 
@@ -65,7 +65,7 @@ async def test_the_list_filters_and_pages(app, web):
     second = await web.get(next(link for link in links(first) if "before=" in link))
     assert re.findall(r"mail #(\d+)", words(first) + words(second)) == [str(ref.id) for ref in reversed(refs)]
     assert "No jobs" in words(await web.get("/jobs?name=unknown"))
-    assert (await web.get("/jobs", params={"name": f"#{refs[0].id}"})).url.path.endswith(f"/jobs/{refs[0].id}")
+    assert (await web.get("/jobs", params={"q": f"#{refs[0].id}"})).url.path.endswith(f"/jobs/{refs[0].id}")
 
 
 async def test_a_waiting_job_shows_its_limit_and_who_holds_it(app, web, journal):
@@ -111,9 +111,10 @@ async def test_a_batch_shows_its_jobs_a_page_at_a_time_and_its_callback(app, web
     await app.worker().drain()
     first = await web.get(f"/flows/{batch.id}")
     second = await web.get(next(link for link in links(first) if "after=" in link))
-    assert re.findall(r"mail #(\d+)", words(first) + words(second)) == [str(ref.id) for ref in batch.jobs]
     callback = (await batch.info()).callbacks["then"]
-    assert f"Callbacks: then #{callback}" in words(first)
+    listed = [int(id) for id in re.findall(r"mail #(\d+) {", words(first) + words(second))]
+    assert listed == [ref.id for ref in batch.jobs]
+    assert f"mail #{callback} then" in words(first)
     assert "its then callback" in words(await web.get(f"/jobs/{callback}"))
     assert "No jobs" in words(await web.get(f"/flows/{empty.id}"))
 
@@ -183,8 +184,8 @@ async def test_retry_is_offered_only_where_it_can_work(app, web):
     chain, batch = await Chain([Mail(), Mail()]).dispatch(), await Batch([Mail()]).dispatch()
     await chain.cancel()
     await batch.cancel()
-    for path in "/jobs", f"/flows/{chain.id}", f"/jobs/{chain.jobs[1].id}":
-        assert ">Retry<" not in (await web.get(path)).text
+    for path in f"/jobs?flow={chain.id}&status=cancelled", f"/flows/{chain.id}", f"/jobs/{chain.jobs[1].id}":
+        assert ">Retry" not in (await web.get(path)).text
     assert "cannot be retried" in words(await web.get(f"/jobs/{chain.jobs[1].id}"))
     assert "queued again" in await press(web, f"/flows/{batch.id}", "Retry")
     alone = await Mail().dispatch()

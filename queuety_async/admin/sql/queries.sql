@@ -30,23 +30,43 @@ FROM (SELECT date_bin('5 seconds', now(), 'epoch') - back * interval '5 seconds'
       FROM generate_series(1, $1::int) back) wanted
 LEFT JOIN steps USING (at) ORDER BY at
 
--- name: admin_find
-SELECT queuety.find_jobs($1, $2, $3, $4, $5, $6)
+-- name: admin_now
+SELECT statement_timestamp()
+
+-- name: admin_search
+SELECT answer::text, reached, reached_at FROM queuety.search($1, $2, $3, $4, $5, $6)
 
 -- name: admin_jobs
 SELECT j.* FROM unnest($1::bigint[]) WITH ORDINALITY ids(wanted, place), LATERAL (
     SELECT id, name, queue, status, priority, attempts, max_attempts,
-           coalesce((SELECT left(queuety.payload_of(id, payload), $2) FROM queuety.live WHERE id = wanted),
-                    (SELECT left(queuety.payload_of(id, payload), $2) FROM queuety.history WHERE id = wanted)) AS preview,
-           reason, left((errors -> -1 ->> 'type') || coalesce(': ' || nullif(errors -> -1 ->> 'message', ''), ''), $2)
-           AS last_error, worker, created_at, run_at, started_at, finished_at
+           left(payload, $2) AS preview,
+           reason, left(queuety.error_line(errors -> -1), $2) AS last_error, worker, created_at, run_at, started_at,
+           finished_at, tenant, in_order,
+           queuety.is_retryable(id, status) AND NOT EXISTS (
+               SELECT FROM queuety.history h, LATERAL (
+                   SELECT FROM queuety.live WHERE unique_key IN (h.unique_key, queuety.debounce_key(h.unique_key))
+                   LIMIT 1) twin
+               WHERE h.id = wanted AND h.unique_key IS NOT NULL) AS can_retry
     FROM queuety.stored_jobs WHERE id = wanted LIMIT 1) j
 ORDER BY place
 
--- name: admin_count
-SELECT count(*) FROM queuety.stored_jobs
-WHERE queuety.passes(status, queue, name, $1, $2, $3)
-  AND ($4::float8 IS NULL OR coalesce(finished_at, created_at) < queuety.after(-$4))
+-- name: admin_flow_health
+-- A flow's `stored` counts its jobs and callbacks that have not been deleted.
+SELECT f.id, coalesce(c.buried, '{}'), (f.total + c.stored - f.stored)::int
+FROM queuety.flows f, LATERAL (
+    SELECT array_agg(callback ORDER BY last_job) FILTER (WHERE status = 'buried') AS buried, count(status) AS stored
+    FROM (SELECT callback, last_job, (SELECT status FROM queuety.stored_jobs WHERE id = last_job LIMIT 1) AS status
+          FROM queuety.flow_spans WHERE flow = f.id AND callback IS NOT NULL) callbacks) c
+WHERE f.id = ANY ($1)
+
+-- name: admin_flow_jobs
+SELECT j.id FROM (SELECT * FROM queuety.flow_spans WHERE flow = $1 AND callback IS NULL AND last_job > $2
+                  ORDER BY last_job) s, LATERAL (
+    (SELECT id FROM queuety.live WHERE id BETWEEN greatest(first_job, $2 + 1) AND last_job ORDER BY id LIMIT $3)
+    UNION ALL
+    (SELECT id FROM queuety.history WHERE id BETWEEN greatest(first_job, $2 + 1) AND last_job ORDER BY id LIMIT $3)
+    ORDER BY id) j
+ORDER BY s.last_job, j.id LIMIT $3
 
 -- name: admin_gate_of
 SELECT l.gate FROM queuety.live j JOIN queuety.lines l ON l.id = j.line WHERE j.id = $1 AND j.place = 'line'

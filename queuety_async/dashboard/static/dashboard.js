@@ -59,16 +59,19 @@ async function keepRefreshing() {
   setTimeout(keepRefreshing, document.hidden ? INTERVAL : await refresh());
 }
 
-// A bulk action's question comes from the server, which counts the jobs at the moment of asking.
-async function isConfirmed(form) {
-  if (!("asksServer" in form.dataset)) return !form.dataset.confirm || confirm(form.dataset.confirm);
+// Returns where to post, unless the reader declines. A bulk action's question comes from the server, which counts the
+// jobs at the moment of asking, and so does the address that takes just those.
+async function confirmedAddress(form) {
+  if (!("asksServer" in form.dataset)) return (!form.dataset.confirm || confirm(form.dataset.confirm)) && form.action;
   const answer = await read(form.action);
   if (!answer.response.ok) throw new Error(problemOf(answer));
-  return confirm(answer.text);
+  const question = answer.page.getElementById("question").textContent;
+  const address = answer.page.getElementById("answer")?.getAttribute("action");
+  return address ? confirm(question) && address : notify("warn", question);
 }
 
-async function post(form) {
-  const answer = await request(form.action, ACTION_TIMEOUT, { method: "POST" }).catch((error) => {
+async function post(address) {
+  const answer = await request(address, ACTION_TIMEOUT, { method: "POST" }).catch((error) => {
     throw new Error(`${error.message} Check whether the action was done.`);
   });
   if (!answer.response.redirected) throw new Error(problemOf(answer));
@@ -82,7 +85,8 @@ async function act(form) {
   isActing = true;
   const enable = disable();
   try {
-    if (await isConfirmed(form)) await post(form);
+    const address = await confirmedAddress(form);
+    if (address) await post(address);
   } catch (error) {
     notify("bad", error.message);
   } finally {
@@ -118,7 +122,9 @@ if (new URLSearchParams(location.search).has("token")) localStorage.queuetyPrefi
 history.replaceState(null, "", prefix + here + location.hash);
 
 showNoticeOf(document);
-if (!document.querySelector("[data-final]")) {
+if (document.querySelector("[data-still]")) {
+  reportOutage(); // A long search is not repeated unasked.
+} else if (!document.querySelector("[data-final]")) {
   reportOutage(document.getElementById("problem")?.textContent);
   setTimeout(keepRefreshing, INTERVAL);
 }

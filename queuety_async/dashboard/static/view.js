@@ -63,8 +63,9 @@ export function showNoticeOf(page) {
 
 // With no argument, the page is up to date.
 export function reportOutage(cause = "") {
-  const pulse = cause ? { className: "off", textContent: "Out of date" } : { className: "on", textContent: "Live" };
-  Object.assign(document.getElementById("pulse"), pulse);
+  const isStill = live.querySelector("[data-still]");
+  const [className, textContent] = cause ? ["off", "Out of date"] : isStill ? ["quiet", "Not updating"] : ["on", "Live"];
+  Object.assign(document.getElementById("pulse"), { className, textContent });
   const outage = document.getElementById("outage");
   const text = cause && !live.querySelector("#problem") ? `This page is out of date. ${cause}` : "";
   if (outage.textContent !== text) outage.textContent = text;
