@@ -13,13 +13,27 @@ from .kinds import field_names, has_own_init, is_model
 from .parts import SCALARS, labelled_parts, parts_of
 
 _PLAIN = SCALARS | {list, tuple, dict}
+_NOT_FLOATS = SCALARS - {float}
 
 
 def find_nan(value: Any, path: str) -> str | None:
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"`{path}` is {value}, which JSON cannot hold; use None"
-    parts = parts_of(value) or {}
-    return next(filter(None, (find_nan(part, f"{path}.{key}") for key, part in parts.items())), None)
+    """Name the first float that is not finite. JSON would silently have null in its place."""
+    if found := _first_nan({path: value}):
+        return f"`{found[0]}` is {found[1]}, which JSON cannot hold; use None"
+    return None
+
+
+def _first_nan(parts: Mapping[Any, Any]) -> tuple[str, float] | None:
+    """It meets every part of a large result, so it makes no call for a scalar, and builds only the path it returns."""
+    for key, part in parts.items():
+        if type(part) in _NOT_FLOATS:
+            continue
+        if isinstance(part, float):
+            if not math.isfinite(part):
+                return str(key), part
+        elif (inner := parts_of(part)) and (found := _first_nan(inner)):
+            return f"{key}.{found[0]}", found[1]
+    return None
 
 
 def difference(given: Any, read: Any, path: str = "", plain_is_enough: bool = False) -> str | None:

@@ -5,9 +5,10 @@ Stored keys and the default names of schedules depend on these bytes, so they mu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from operator import itemgetter
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -28,9 +29,14 @@ class _Slot(NamedTuple):
     in_model: bool = False  # Pydantic tells the members of its unions apart by their JSON.
 
 
+_ANY = _Slot(Any)
+# These are written alike wherever they stand.
+_SELF_EVIDENT = SCALARS - {bytes}
+
+
 def fingerprint(value: Any) -> bytes:
     """The same bytes for equal values, in any process, and different bytes for unequal values of one declared type."""
-    return repr(_canonical(value, _Slot(Any))).encode()
+    return repr(_canonical(value, _ANY)).encode()
 
 
 @kinds.per_kind
@@ -49,20 +55,24 @@ def _short_name(cls: type) -> str:
     return cls.__qualname__
 
 
-def _slotted(value: Any, parts: Mapping[Any, Any], slot: _Slot) -> Iterator[tuple[Any, Any, _Slot]]:
+def _slots_within(value: Any, slot: _Slot) -> Callable[[Any], _Slot]:
+    """A function that gives the slot of each of a value's parts, by its key."""
     cls: type = type(value)
+    if slot is _ANY and cls in (dict, list):
+        return lambda key: _ANY
     kind = cls if kinds.field_names(cls) is not None and kinds.class_of(slot.kind) is not cls else slot.kind
     in_model = slot.in_model or kinds.is_model(cls)
-    for key, part in parts.items():
-        if type(part) is str:
-            yield key, part, slot
-        else:
-            inner = _slot_for(kinds.item_kind(kind, key))
-            yield key, part, _Slot(inner.kind, slot.naming or (None if in_model else inner.naming), in_model)
+
+    def slot_at(key: Any) -> _Slot:
+        inner = _slot_for(kinds.item_kind(kind, key))
+        found = _Slot(inner.kind, slot.naming or (None if in_model else inner.naming), in_model)
+        return _ANY if found == _ANY else found
+
+    return slot_at
 
 
 def _class_name(value: Any, slot: _Slot) -> str | None:
-    if not slot.naming or type(value) in SCALARS - {bytes} or isinstance(value, list | dict):
+    if not slot.naming or type(value) in _SELF_EVIDENT or isinstance(value, list | dict):
         return None
     return "set" if isinstance(value, set | frozenset) else slot.naming(type(value))
 
@@ -77,10 +87,14 @@ def _canonical_form(value: Any, slot: _Slot) -> Any:
         return _write_scalar(value)
     if isinstance(value, msgspec.Struct) or hasattr(value, "__attrs_attrs__"):
         return write(_in_order(value, slot))
-    forms = [(key, _canonical(part, inner)) for key, part, inner in _slotted(value, parts, slot)]
+    slot_at = _slots_within(value, slot)
+    forms = [
+        (key, _write_scalar(part) if type(part) in _SELF_EVIDENT else _canonical(part, slot_at(key)))
+        for key, part in parts.items()
+    ]
     if isinstance(value, set | frozenset):
         return sorted(repr(form) for _, form in forms)
-    items = sorted(((_write_scalar(key), form) for key, form in forms), key=lambda item: item[0])
+    items = sorted([(_write_scalar(key), form) for key, form in forms], key=itemgetter(0))
     # A list's form is that of a dict of its indexes. Where either may stand, a dict that looks like one is marked.
     if isinstance(value, Mapping) and (not value or 0 in value) and not kinds.is_subclass(slot.kind, Mapping):
         return "dict", items
@@ -93,8 +107,9 @@ def _in_order(value: Any, slot: _Slot) -> Any:
         if slot.kind is float and type(value) in (int, float):
             return value + 0.0  # This also turns -0.0 into 0.0.
         return msgspec.Raw(_write_scalar(value)) if parts is None and _has_other_forms(value) else value
-    ordered = {}
-    for key, part, inner in _slotted(value, parts, slot):
+    ordered, slot_at = {}, _slots_within(value, slot)
+    for key, part in parts.items():
+        inner = slot if type(part) is str else slot_at(key)
         name = _class_name(part, inner)
         ordered[key] = {f"${name}": _in_order(part, inner)} if name else _in_order(part, inner)
     if isinstance(value, Mapping):
@@ -113,7 +128,7 @@ def _has_other_forms(value: Any) -> bool:
 
 def _write_scalar(value: Any) -> bytes:
     try:
-        return write(value if type(value) is str else _normal(value))
+        return write(value if type(value) in (str, int) else _normal(value))
     except TypeError:
         return write(str(value))  # Only a pydantic model can hold it, as one can an IP address.
 

@@ -56,7 +56,7 @@ def return_type(function: Callable[..., Any]) -> Any:
 
 def class_of(kind: Any) -> Any:
     """`list` for `list[int]`, and a plain class for itself."""
-    return get_origin(kind) or kind
+    return kind if type(kind) is type else get_origin(kind) or kind
 
 
 def is_subclass(kind: Any, base: Any) -> bool:

@@ -23,7 +23,9 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
     cls: type = type(value)
     if cls in SCALARS:
         return None
-    if (names := field_names(cls)) is not None:
+    if cls is dict:
+        return value  # type: ignore[no-any-return]
+    if cls is not list and (names := field_names(cls)) is not None:
         fields = {name: getattr(value, name, None) for name in names}
         return fields | dict(sorted(value.model_extra.items())) if is_model(cls) and value.model_extra else fields
     if isinstance(value, _COLLECTIONS):
@@ -96,7 +98,7 @@ def unknown_key(given: Any, read: Any, path: str = "") -> str | None:
     """Describe the first key of the plain JSON `given` that was ignored when it was decoded as `read`."""
     if getattr(read, "__pydantic_root_model__", False):
         return unknown_key(given, read.root, path)
-    if not isinstance(given, list | dict) or (parts := parts_of(read)) is None:
+    if type(given) in SCALARS or _is_unchanged(given, read) or (parts := parts_of(read)) is None:
         return None
     if isinstance(given, list):
         if isinstance(read, msgspec.Struct) and read.__struct_config__.tag_field:
@@ -108,9 +110,13 @@ def unknown_key(given: Any, read: Any, path: str = "") -> str | None:
     for key, part in given.items():
         if key not in parts:
             return no_such_field(f"{path}{key}", parts)
-        if fault := unknown_key(part, parts[key], f"{path}{key}."):
+        if type(part) not in SCALARS and (fault := unknown_key(part, parts[key], f"{path}{key}.")):
             return fault
     return None
+
+
+def _is_unchanged(given: Any, read: Any) -> bool:
+    return type(given) is type(read) and bool(given == read)
 
 
 def no_such_field(path: str, known: Any) -> str:

@@ -12,7 +12,7 @@ from enum import Enum
 from functools import cached_property
 from pathlib import PurePath
 from types import NoneType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import msgspec
 from msgspec import Raw
@@ -87,7 +87,7 @@ def read(kind: Any, data: Raw | bytes | str, place: Place) -> Any:
     try:
         if (decoder := whole_decoder(kind)) and not (place.notes.by_name and kinds.holds_pydantic(kind)):
             return decoder.decode(data)
-        return _read_by_parts(kinds.bare(kind), data.encode() if isinstance(data, str) else bytes(data), place)
+        return _read_by_parts(kind, data.encode() if isinstance(data, str) else bytes(data), place)
     except Misfit:
         raise
     except (ValueError, TypeError, msgspec.DecodeError) as error:
@@ -95,9 +95,9 @@ def read(kind: Any, data: Raw | bytes | str, place: Place) -> Any:
 
 
 def _read_by_parts(kind: Any, data: bytes, place: Place) -> Any:
-    cls = kinds.class_of(kind)
-    if len(members := kinds.members_of(kind)) > 1:
-        return _read_union(members, data, place)
+    if union := _union_of(kind):
+        return _read_union(union, data, place)
+    cls = kinds.class_of(kind := kinds.bare(kind))
     if kinds.is_pydantic(kind):
         return _read_pydantic(kind, data, place.notes.by_name)
     if cls is Literal or kinds.is_subclass(kind, Enum):
@@ -143,15 +143,38 @@ def _name_of(kind: Any) -> str:
     return f"{name}[{', '.join(arguments)}]" if arguments and get_origin(kind) else name
 
 
-def _read_union(members: list[Any], data: bytes, place: Place) -> Any:
-    if NoneType in members and data == b"null":
+class _Union(NamedTuple):
+    allows_none: bool
+    named: dict[str, Any]  # The other members, under the names that notes give them.
+
+
+# Unions are equal whatever the order of their members, and that order matters here, so they are known by identity.
+# An entry keeps its type alive, so that no other can get its id.
+_unions: dict[int, tuple[Any, _Union | None]] = {}
+_MAX_UNIONS = 10_000
+
+
+def _union_of(kind: Any) -> _Union | None:
+    """The members of a type, if it is a union. A long list asks this once for each of its items."""
+    if known := _unions.get(id(kind)):
+        return known[1]
+    members, union = kinds.members_of(kind), None
+    if len(members) > 1:
+        others = [member for member in members if member is not NoneType]
+        named = {_name_of(member): member for member in others}
+        union = _Union(NoneType in members, named if len(named) == len(others) else {str(m): m for m in others})
+    if len(_unions) >= _MAX_UNIONS:
+        _unions.clear()  # A program may make new types without end.
+    _unions[id(kind)] = kind, union
+    return union
+
+
+def _read_union(union: _Union, data: bytes, place: Place) -> Any:
+    allows_none, named = union
+    if allows_none and data == b"null":
         return None
-    members = [member for member in members if member is not NoneType]
-    if len(members) == 1:
-        return read(members[0], data, place)
-    named = {_name_of(member): member for member in members}
-    if len(named) < len(members):
-        named = {str(member): member for member in members}
+    if len(named) == 1:
+        return read(next(iter(named.values())), data, place)
     if place.given is not STORED:
         return _choose_member(named, data, place)
     if (name := place.notes.types.get(place.path)) is None:
@@ -272,7 +295,11 @@ def _read_collection(kind: Any, data: bytes, place: Place) -> Any:
     cls, arguments, items = kinds.class_of(kind), get_args(kind), msgspec.json.decode(data, type=list[Raw])
     if cls is tuple and ... not in arguments and len(items) != len(arguments):
         raise ValueError(f"Expected `array` of length {len(arguments)}")
-    members = list(_read_fields(kind, dict(enumerate(items)), place).values())
+    if issubclass(cls, tuple):
+        members = list(_read_fields(kind, dict(enumerate(items)), place).values())
+    else:
+        item_kind = kinds.item_kind(kind, 0)
+        members = [read(item_kind, item, place.enter(index)) for index, item in enumerate(items)]
     if hasattr(cls, "_fields"):
         return cls(*members)
     if cls in (tuple, frozenset):

@@ -63,7 +63,7 @@ def too_large(size: int) -> PayloadError:
 
 def check_depth(data: bytes) -> None:
     """Raises `PayloadError` if the JSON is nested too deep."""
-    if len(data) <= 2 * MAX_DEPTH or (data.find(b"[", 1) < 0 and data.find(b"{", 1) < 0):
+    if len(data) <= 2 * MAX_DEPTH or data.startswith(b'"') or (data.find(b"[", 1) < 0 and data.find(b"{", 1) < 0):
         return
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
