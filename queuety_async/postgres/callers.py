@@ -13,6 +13,7 @@ from asyncpg.pool import PoolConnectionProxy
 
 from ..blocking.calls import current_call
 from ..core.errors import ConfigurationError
+from .arrays import text_array_text
 
 _Statement = tuple[str, dict[str, Any]]
 
@@ -145,4 +146,10 @@ def _is_a(value: object, module: str, *classes: str) -> bool:
 
 def _for_psycopg(text: str, args: tuple[Any, ...]) -> _Statement:
     named = re.sub(r"\$(\d+)", r"%(\1)s", text.replace("%", "%%"))
-    return named, {str(n): arg for n, arg in enumerate(args, 1)}
+    return named, {str(n): _psycopg_argument(arg) for n, arg in enumerate(args, 1)}
+
+
+def _psycopg_argument(value: Any) -> Any:
+    """psycopg escapes a list's strings with a regular expression, which takes 20 ms for 100 kB of JSON."""
+    is_texts = isinstance(value, list) and value and all(type(item) is str for item in value)
+    return text_array_text(value) if is_texts else value

@@ -238,3 +238,11 @@ async def test_completion_outside_a_transaction_is_refused(app, driver):
     async with app.worker():
         (error,) = (await reaches(ref, "buried", 10)).errors
     assert (error.type, "transaction" in error.message) == (ConfigurationError.__name__, True)
+
+
+@each_driver
+async def test_many_payloads_arrive_as_they_were_given(app, dsn, driver):
+    texts = [AWKWARD, "", "\\", '","', AWKWARD * 1000]
+    async with DRIVERS[driver](dsn) as transaction:
+        refs = await app.dispatch_many([Echo(text) for text in texts], connection=transaction.connection)
+    assert [(await ref.info()).payload["text"] for ref in refs] == texts
