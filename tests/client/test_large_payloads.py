@@ -118,3 +118,10 @@ async def test_a_job_whose_payload_was_deleted_holds_up_no_other(app):
         assert await whole.result(timeout=30) == TEXTS[2]
         with pytest.raises(NoResult, match="buried"):
             await lost.result(timeout=30)
+
+
+async def test_it_is_compressed_if_the_server_has_lz4_and_never_with_pglz(app):
+    await Echo("compressible " * 10_000).dispatch()
+    ((methods,),) = await sql(app, "SELECT enumvals FROM pg_settings WHERE name = 'default_toast_compression'")
+    ((used,),) = await sql(app, "SELECT pg_column_compression(payload) FROM queuety.large_payloads")
+    assert used == ("lz4" if "lz4" in methods else None)

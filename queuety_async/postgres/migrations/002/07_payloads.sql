@@ -11,10 +11,19 @@ CREATE TABLE queuety.large_payloads (
     payload text NOT NULL
 ) WITH (toast_tuple_target = 8160);
 
--- The default compression, pglz, costs more time than it saves. lz4 saves time, but not every server has it.
+-- These columns hold users' data, of any size. The default compression, pglz, costs more time than it saves.
+-- lz4 costs about what it saves, and halves what is written, but not every server has it.
 DO $$
+DECLARE
+    place record;
+    has_lz4 boolean := (SELECT 'lz4' = ANY (enumvals) FROM pg_settings WHERE name = 'default_toast_compression');
 BEGIN
-    ALTER TABLE queuety.large_payloads ALTER payload SET COMPRESSION lz4;
-EXCEPTION WHEN feature_not_supported THEN
-    ALTER TABLE queuety.large_payloads ALTER payload SET STORAGE EXTERNAL;
+    FOR place IN VALUES
+        (CAST('queuety.large_payloads' AS regclass), 'payload'), ('queuety.history', 'result'),
+        ('queuety.steps', 'result'), ('queuety.children', 'result'), ('queuety.signals', 'value')
+    LOOP
+        EXECUTE concat('ALTER TABLE ', place.column1, ' ALTER ', place.column2, ' SET ', CASE
+            WHEN has_lz4 THEN concat('COMPRESSION lz4, ALTER ', place.column2, ' SET STORAGE EXTENDED')
+            ELSE 'STORAGE EXTERNAL' END);
+    END LOOP;
 END $$;
