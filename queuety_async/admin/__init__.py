@@ -3,20 +3,19 @@
 from .api import Admin
 from .base import NotFound
 from .filters import JobFilter
+from .limit_records import BlockedKey, BlockedPage, Estimate, Holder, Limit, LimitDetail, LimitPage, TenantWaiters
 from .records import (
     ErrorGroup,
     ErrorPage,
     FlowSummary,
-    Holder,
     JobDetail,
     JobPage,
     JobSummary,
-    Limit,
-    LimitPage,
     QueueInfo,
     Reach,
     SchedulePage,
     Selection,
+    StepOutcome,
     Tally,
     Throughput,
     WorkerInfo,
@@ -24,8 +23,11 @@ from .records import (
 
 __all__ = [
     "Admin",
+    "BlockedKey",
+    "BlockedPage",
     "ErrorGroup",
     "ErrorPage",
+    "Estimate",
     "FlowSummary",
     "Holder",
     "JobDetail",
@@ -33,13 +35,16 @@ __all__ = [
     "JobPage",
     "JobSummary",
     "Limit",
+    "LimitDetail",
     "LimitPage",
     "NotFound",
     "QueueInfo",
     "Reach",
     "SchedulePage",
     "Selection",
+    "StepOutcome",
     "Tally",
+    "TenantWaiters",
     "Throughput",
     "WorkerInfo",
 ]

@@ -1,25 +1,58 @@
-"""The part of `Admin` that reads limits, overrides them and reopens them."""
+"""The part of `Admin` that reads limits and blocked order keys, overrides limits and reopens them."""
 
 from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
 
 import msgspec
 
 from ..core.checks import MAX_COUNT, Duration, key_of, printable, seconds_of, whole_number
 from ..core.gates import Gate
 from ..limits.wire import Definition
-from .base import AdminBase, NotFound
-from .records import Limit, LimitPage
+from .base import NotFound
+from .estimates import Backlog, Forecast
+from .limit_records import WITHOUT_MAX, BlockedKey, BlockedPage, Holder, Limit, LimitDetail, LimitPage
+from .queues import QueuesAdmin
 
-WITHOUT_MAX = frozenset(("CircuitBreaker", "HonoursRetryAfter", "UniqueJob", "WithoutOverlapping"))
+TENANTS_SHOWN = 50
+
+_NamedHolders = dict[tuple[str, str], list[Holder]]
+"""The jobs that hold a limit, by its kind and key."""
 
 
-class LimitsAdmin(AdminBase):
+class LimitsAdmin(QueuesAdmin):
     """A limit is named by its `key`, which is its own or as shown. `kind` is the name of its middleware."""
 
     async def limits(self, *, search: str = "", limit: int = 100, offset: int = 0) -> LimitPage:
         """The limits, throttles, breakers and locks in use, or those whose kind or key contains `search`."""
-        page = whole_number("limit", limit, 1, MAX_COUNT), whole_number("offset", offset, 0)
-        return await self._limits(None, printable(search), *page)
+        ranked = await self._scans.fetch("admin_rank_limits", printable(search), *_page(limit, offset))
+        forecasts = await self._forecasts([gate for gate, *_ in ranked if gate is not None])
+        locks = await self._named_holders([key for gate, _, key, _ in ranked if gate is None])
+        limits = [
+            forecasts[gate].limit if gate in forecasts else _advisory_lock(kind, key, locks[kind, key])
+            for gate, kind, key, _ in ranked
+            if gate in forecasts or (kind, key) in locks
+        ]
+        # A lock may have come free since it was ranked.
+        return LimitPage(limits, ranked[0]["total"] - (len(ranked) - len(limits)) if ranked else 0)
+
+    async def limit(self, key: str, *, kind: str | None = None, window: Duration | None = None) -> LimitDetail:
+        """One limit, with its waiters by tenant.
+
+        Raises `NotFound` if it is not in use, and `ValueError` if it takes `kind` or `window` to tell which is meant.
+        """
+        gates = _at_most_one(await self._find(key, kind, window))
+        for forecast in (await self._forecasts([gate.id for gate in gates], TENANTS_SHOWN)).values():
+            return LimitDetail(forecast.limit, forecast.backlog.tenants, forecast.backlog.tenant_count)
+        for (its_kind, its_key), holders in (await self._named_holders(_as_stored(key))).items():
+            if kind in (None, its_kind) and window is None:
+                return LimitDetail(_advisory_lock(its_kind, its_key, holders), [], 0)
+        raise _not_in_use(kind or "limit", key)
+
+    async def blocked_keys(self, *, limit: int = 100, offset: int = 0) -> BlockedPage:
+        """The `in_order` keys that a buried job blocks. Either `retry` that job, or `unblock` its key."""
+        return await self._blocked_keys(None, *_page(limit, offset))
 
     async def override_limit(
         self, key: str, max: int, *, kind: str | None = None, window: Duration | None = None
@@ -32,7 +65,7 @@ class LimitsAdmin(AdminBase):
         max = whole_number("max", max)
         gate = await self._find_limit(key, kind, window)
         await self._act("admin_override", gate.id, gate.kind, gate.key, gate.span, max)
-        return (await self._limits(gate.id, "", 1, 0)).limits[0]
+        return (await self._forecasts([gate.id]))[gate.id].limit
 
     async def remove_override(self, key: str, *, kind: str | None = None, window: Duration | None = None) -> bool:
         """Go back to the code's `max`. Returns false if there was no override. It raises as `override_limit` does."""
@@ -53,20 +86,55 @@ class LimitsAdmin(AdminBase):
 
     async def _reopen(self, gates: list[Definition], what: str, key: str) -> None:
         if not gates:
-            raise NotFound(f"no {printable(what)} in use has the key '{printable(key, 300)}'")
+            raise _not_in_use(what, key)
         await self._act("admin_reopen", [gate.id for gate in gates])
 
-    async def _limits(self, gate: int | None, search: str, limit: int, offset: int) -> LimitPage:
-        rows = await self._scans.fetch("admin_limits", gate, search, limit, offset)
-        limits = [msgspec.convert({**row, "holders": msgspec.json.decode(row["holders"])}, Limit) for row in rows]
-        return LimitPage(limits, rows[0]["total"] if rows else 0)
+    async def _blocked_keys(self, key: str | None, limit: int, offset: int) -> BlockedPage:
+        rows = await self._scans.fetch("admin_blocked_keys", key, limit, offset)
+        return BlockedPage([msgspec.convert(dict(row), BlockedKey) for row in rows], rows[0]["total"] if rows else 0)
+
+    async def _forecasts(self, gates: list[int], tenants: int = 0) -> dict[int, Forecast]:
+        """Those of these gates that are in use, each with its backlog, in which that many `tenants` are listed."""
+        if not gates:
+            return {}
+        ((described,),) = await self._scans.fetch("admin_backlogs", tuple(sorted(gates)), tenants)
+        backlogs = defaultdict(Backlog, msgspec.json.decode(described, type=dict[int, Backlog]))
+        limits = await self._read_gates(gates, backlogs)
+        fleet, run_times = await self._fleet(), await self._run_times(limits, backlogs)
+        forecasts = {id: Forecast(limit, backlogs[id], fleet, run_times) for id, limit in limits.items()}
+        return {id: replace(it, limit=replace(it.limit, clears=it.clears())) for id, it in forecasts.items()}
+
+    async def _read_gates(self, gates: list[int], backlogs: dict[int, Backlog]) -> dict[int, Limit]:
+        rows = await self._search("admin_limits", gates)
+        named = await self._named_holders([row["key"] for row in rows if row["window"] is None])
+        limits = {}
+        for row in rows:
+            fields = {"holders": msgspec.json.decode(row["holders"]), "waiters": backlogs[row["id"]].waiters}
+            limit = msgspec.convert({**row, **fields}, Limit)
+            limits[row["id"]] = _with_jobs(limit, named.get((limit.kind, limit.key), [])) if limit.is_lock else limit
+        return limits
+
+    async def _named_holders(self, keys: list[str]) -> _NamedHolders:
+        named: _NamedHolders = {}
+        for row in await self._search("admin_lock_holders", keys) if keys else []:
+            named.setdefault((row["kind"], row["key"]), []).append(msgspec.convert(dict(row), Holder))
+        return named
+
+    async def _run_times(self, limits: dict[int, Limit], backlogs: dict[int, Backlog]) -> dict[str, float]:
+        """The usual seconds of the classes that hold, or wait for, a limit whose room depends on that."""
+        names: set[str | None] = set()
+        for id, limit in limits.items():
+            if limit.is_lock and limit.waiters:
+                names.update([each.name for each in backlogs[id].classes], [each.name for each in limit.holders])
+        rows = await self._scans.fetch("admin_run_times", tuple(sorted(filter(None, names)))) if names else []
+        return {name: seconds for name, seconds in rows if seconds is not None}
 
     async def _find(self, key: str, kind: str | None, window: Duration | None) -> list[Definition]:
         """Long keys are stored with their middles cut out, so a whole one is also checked against each gate's id."""
-        shown = printable(key_of("key", key), MAX_COUNT)
+        shown, cut = _as_stored(key)
         kind = None if kind is None else printable(key_of("kind", kind), 100)
         span = None if window is None else seconds_of("window", window)
-        rows = await self._search("admin_gates", [shown, printable(key, 300)], kind, span)
+        rows = await self._search("admin_gates", [shown, cut], kind, span)
         gates = [Definition(**row) for row in rows]
         return [gate for gate in gates if gate.key == shown or gate.id == _define(gate.kind, key, gate.span).id]
 
@@ -74,11 +142,8 @@ class LimitsAdmin(AdminBase):
         if kind in WITHOUT_MAX:
             raise ValueError(f"{kind} has no max to override")
         found = [gate for gate in await self._find(key, kind, window) if gate.capacity and gate.kind not in WITHOUT_MAX]
-        if len(found) == 1:
+        if _at_most_one(found):
             return found[0]
-        if found:
-            choices = ", ".join(gate.kind + (f" per {gate.span:g} s" if gate.span else "") for gate in found)
-            raise ValueError(f"several limits have this key, so give the kind or the window of one: {choices}")
         if window is None and kind in (None, "RateLimited"):
             raise NotFound(
                 f"no limit with a max is in use with the key '{printable(key, 300)}': to name one that is not in use, "
@@ -91,3 +156,42 @@ class LimitsAdmin(AdminBase):
 
 def _define(kind: str, key: str, window: Duration | None) -> Definition:
     return Definition.of(Gate(kind, key, limit=1, window=window))
+
+
+def _page(limit: int, offset: int) -> tuple[int, int]:
+    return whole_number("limit", limit), whole_number("offset", offset, 0)
+
+
+def _as_stored(key: str) -> list[str]:
+    """A key as it is shown, and as it is stored if it is long."""
+    return [printable(key_of("key", key), MAX_COUNT), printable(key, 300)]
+
+
+def _at_most_one(gates: list[Definition]) -> list[Definition]:
+    if len(gates) > 1:
+        choices = ", ".join(gate.kind + (f" per {gate.span:g} s" if gate.span else "") for gate in gates)
+        raise ValueError(f"several limits have this key, so give the kind or the window of one: {choices}")
+    return gates
+
+
+def _not_in_use(what: str, key: str) -> NotFound:
+    return NotFound(f"no {printable(what)} in use has the key '{printable(key, 300)}'")
+
+
+def _advisory_lock(kind: str, key: str, holders: list[Holder]) -> Limit:
+    """A lock that nobody waits for has no gate, and is known only from its holder."""
+    return Limit(kind, key, 1, None, None, 1, holders, 0, None, is_full=True, state="full", declared=1)
+
+
+def _with_jobs(limit: Limit, jobs: list[Holder]) -> Limit:
+    """A gate knows exactly how much each process holds. As much of that as can be is put down to these jobs."""
+    if jobs and not limit.holders and limit.kind == "UniqueJob":
+        return replace(limit, holders=jobs, used=1, is_full=True, state=limit.state if limit.is_closed else "full")
+    unnamed = {holder.worker: holder.slots for holder in limit.holders if holder.worker and holder.job is None}
+    named = []
+    for job in jobs:
+        if job.worker and job.slots <= unnamed.get(job.worker, -1):
+            unnamed[job.worker] -= job.slots
+            named.append(job)
+    others = [holder for holder in limit.holders if holder.job is not None or holder.worker is None]
+    return replace(limit, holders=named + others + [Holder(id, slots, None) for id, slots in unnamed.items() if slots])

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from ..core.gates import rule_in_words
 from ..core.info import JobInfo, Status
 from ..flows import FlowInfo, FlowStatus
 from ..schedules import ScheduleInfo
 from .filters import JobFilter
+from .limit_records import BlockedKey, Estimate, Limit
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,26 @@ class QueueInfo:
     due: int
     oldest_due: float | None
     paused: bool
+    workers: int = 0
+    """How many live workers serve it."""
+    undefined: list[str] = field(default_factory=list)
+    """The classes of its unfinished jobs that none of those workers defines."""
+
+    @property
+    def state(self) -> Literal["paused", "no worker", "unknown jobs", "active"]:
+        if self.paused or not self.workers:
+            return "paused" if self.paused else "no worker"
+        return "unknown jobs" if self.undefined else "active"
 
 
 @dataclass(frozen=True)
 class Throughput:
-    """The five seconds from `at`: jobs that were completed or skipped, and attempts that failed or were buried."""
+    """The `seconds` from `at`: jobs that were completed or skipped, and attempts that failed or were buried."""
 
     at: datetime
     finished: int
     failed: int
+    seconds: int = 5
 
 
 @dataclass(frozen=True)
@@ -154,72 +165,11 @@ class SchedulePage:
 
 
 @dataclass(frozen=True)
-class Holder:
-    """Slots at a limit. `worker` is None for a caller of `acquire`, and `job` until its worker's next heartbeat."""
+class StepOutcome:
+    """The first 200 characters of a step's result or signal, as JSON, and its children by status or "unfinished"."""
 
-    worker: int | None
-    slots: int
-    job: int | None
-
-    def __str__(self) -> str:
-        if self.worker is None:
-            return "a caller of acquire"
-        return f"{'a job' if self.job is None else f'job {self.job}'} on worker {self.worker}"
-
-
-@dataclass(frozen=True)
-class Limit:
-    """A rate limit (it has a `window`), a throttle (it has a `decay`) or another guard, named by `kind`.
-
-    `used`, out of `capacity`, counts starts in the window, exceptions, or slots held. `opens_in` is None
-    if it has room, or if nothing but a holder's finishing will make room.
-    """
-
-    kind: str
-    key: str
-    capacity: int | None
-    window: float | None
-    decay: float | None
-    used: int
-    holders: list[Holder]
-    waiters: int
-    opens_in: float | None
-    is_full: bool
-    state: Literal["admitting", "full", "paused", "tripped", "probing", "probation"] = "admitting"
-    """It is `paused` at an API's request, and `tripped` as a throttle or an open breaker that admits nobody. Then a
-    breaker is `probing`, one call at a time. Either is on `probation` while it holds the backlog to a few at a time."""
-    declared: int | None = None
-    """The code's `max`, once that has been used. `capacity` is the `override` if there is one, and otherwise this."""
-    override: int | None = None
-    rate: float | None = None
-    """What an adaptive limit has learned to allow in each window."""
-    failure_rate: float | None = None
-    """The share of failures at which a breaker opens."""
-
-    @property
-    def is_throttle(self) -> bool:
-        return self.decay is not None
-
-    @property
-    def rule(self) -> str:
-        """Its setting in words, such as "5 per 60 s"."""
-        if self.failure_rate is not None:
-            return f"under {100 * self.failure_rate:g}% failures in {self.window:g} s"
-        words = rule_in_words(self.capacity, self.window, self.decay)
-        if self.override is not None:
-            code = "not used yet" if self.declared is None else f"the code says {self.declared:,}"
-            words += f" (overridden; {code})"
-        if self.rate is not None and self.rate < (self.capacity or 0):
-            words += f", adapted to {round(self.rate, 1):,.10g}"
-        return words
-
-
-@dataclass(frozen=True)
-class LimitPage:
-    """Those with the most waiters first, then the full ones. `total` counts every page."""
-
-    limits: list[Limit]
-    total: int
+    result: str | None
+    children: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -230,6 +180,19 @@ class JobDetail:
     limit: Limit | None
     flow: FlowInfo | None
     can_retry: bool
+    starts: Estimate | None = None
+    """When it will start or go on, if it is pending or waiting."""
+    blocked: BlockedKey | None = None
+    """Its `in_order` key, if the job blocks that or waits behind a job that does."""
+    outcomes: dict[str, StepOutcome] = field(default_factory=dict)
+    """What has come of its latest 200 steps and of those that wait, by name."""
+
+    @property
+    def awaited_signals(self) -> list[str]:
+        """The names of the signals that it waits for, and that nobody has sent."""
+        waits = [step.name for step in self.info.steps if (step.kind, step.status) == ("signal", "waiting")]
+        unsent = [name for name in waits if name in self.outcomes and self.outcomes[name].result is None]
+        return [] if self.info.status.is_final else unsent
 
 
 @dataclass(frozen=True)

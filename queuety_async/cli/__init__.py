@@ -13,9 +13,12 @@ from .actions import cancel, pause, purge, resume, retry, unblock
 from .dashboard import dashboard
 from .dispatch import dispatch
 from .jobs import flows, inspect
+from .limits import blocked, limits
 from .migrate import migrate
-from .overview import health, limits, schedules, status, workers
+from .overview import health, status, workers
+from .schedules import schedules
 from .search import errors, list_jobs
+from .signal import signal
 from .worker import worker
 
 _PASSWORD_OPTION = r"(password\s*=\s*)(?:\\?'.*'|(?:\\.|\S)+)"
@@ -41,7 +44,7 @@ def main() -> None:
 
 for _command in (
     *(worker, dispatch, migrate, dashboard),
-    *(status, list_jobs, errors, inspect, workers, limits, schedules, flows, health),
-    *(retry, unblock, cancel, purge, pause, resume),
+    *(status, list_jobs, errors, inspect, workers, limits, blocked, schedules, flows, health),
+    *(retry, unblock, cancel, purge, pause, resume, signal),
 ):
     main.add_command(_command)

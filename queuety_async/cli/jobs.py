@@ -11,11 +11,11 @@ import msgspec
 
 from ..admin import FlowSummary, JobDetail
 from ..core.checks import MAX_COUNT
-from ..core.info import JobInfo, StepInfo
+from ..core.info import JobInfo, Status, StepInfo
 from ..flows import FlowInfo
 from .common import ask, database_options, json_option, page_options
+from .limits import estimate, holders, opening
 from .output import moment, print_block, print_fields, print_json, print_table, relative, span
-from .overview import holders, opening
 
 STEPS_SHOWN = 50
 CHILDREN_SHOWN = 5
@@ -62,6 +62,7 @@ def _step_detail(step: StepInfo) -> str:
 
 def _fields(detail: JobDetail) -> dict[str, object]:
     job, limit = detail.info, detail.limit
+    blocks = detail.blocked if job.status == Status.BURIED else None
     return {
         "id": job.id,
         "name": job.name,
@@ -70,6 +71,8 @@ def _fields(detail: JobDetail) -> dict[str, object]:
         "in order": job.in_order,
         "status": job.status,
         "reason": job.reason,
+        "starts": detail.starts and estimate(detail.starts),
+        "blocks": blocks and f"{blocks.waiters:,} later jobs of its order key; retry it, or `unblock` the key",
         "limit": limit and f"{limit.used:,} used, {limit.waiters:,} waiting",
         "held by": limit and holders(limit),
         "opens": limit and opening(limit),

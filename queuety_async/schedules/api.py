@@ -83,7 +83,7 @@ class Schedules:
 
     async def get(self, name: str) -> ScheduleInfo:
         """A schedule as it is now. Of several rules, this is the next to tick. Raises `ScheduleNotFound`."""
-        found = await read_schedules(self._app, name_of("name", name), name, 1)
+        found = await read_schedules(self._app, [name_of("name", name)])
         if not found:
             raise _not_found(name)
         return found[0]

@@ -51,7 +51,7 @@ class Cron:
             )
         self._ticks = CronSim
         self._expression = " ".join(fields)
-        self._zone = _zone_of(timezone)
+        self._zone = zone_of(timezone)
         self.text = f"{self._expression} {self._zone}"
         self._last_answer = _EPOCH, _EPOCH
         try:
@@ -99,7 +99,7 @@ def timezone_in(text: str) -> str | None:
     return None if text.startswith("every ") else text.split(maxsplit=5)[-1]
 
 
-def _zone_of(timezone: str | ZoneInfo) -> ZoneInfo:
+def zone_of(timezone: str | ZoneInfo) -> ZoneInfo:
     try:
         return timezone if isinstance(timezone, ZoneInfo) else ZoneInfo(key_of("timezone", timezone))
     except (ZoneInfoNotFoundError, ValueError, OSError):

@@ -187,10 +187,11 @@ class Runtime:
         self._doubt.set(max(self.session.trusted_until - monotonic(), 0.1))
 
     async def _beat(self) -> float:
-        held = [
-            (slot.gate, run.id) for run in self.slots.running if run.slots or run.locks for slot in run.held_locks()
-        ]
-        locks = {(printable(gate.kind, 100), printable(gate.key, 300), id) for gate, id in held[:MAX_LOCKS_SHOWN]}
+        held = [(slot, run.id) for run in self.slots.running if run.slots or run.locks for slot in run.held_locks()]
+        locks = {
+            (printable(slot.gate.kind, 100), printable(slot.gate.key, 300), id, slot.cost)
+            for slot, id in held[:MAX_LOCKS_SHOWN]
+        }
         self._maintenance.rescue(await self.session.beat(len(self.slots.running), locks))
         return BEAT_EVERY
 

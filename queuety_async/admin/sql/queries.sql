@@ -1,7 +1,7 @@
 -- name: admin_live_counts
-SELECT queue, status, count(*), count(*) FILTER (WHERE run_at <= now()),
-       queuety.seconds(min(run_at) FILTER (WHERE run_at <= now()))
-FROM queuety.live GROUP BY 1, 2
+SELECT queue, status, count(*) AS jobs, count(*) FILTER (WHERE run_at <= now()) AS due,
+       queuety.seconds(min(run_at)) AS since, name
+FROM queuety.live GROUP BY queue, status, name
 
 -- name: admin_queues
 -- What is cheap to know: the totals of history, and the queues that are paused or that a worker names.
@@ -18,16 +18,17 @@ SELECT EXISTS (SELECT FROM queuety.paused WHERE queue = $1)
     OR EXISTS (SELECT FROM queuety.live WHERE queue = $1)
 
 -- name: admin_throughput
--- The step in progress is left out, since it would always look like a drop.
+-- It gives $1 steps of $2 seconds, of which the last is $3 steps before the one in progress.
 WITH steps AS (
-    SELECT date_bin('5 seconds', at, 'epoch') AS at,
+    SELECT date_bin($2::int * interval '1 second', at, 'epoch') AS at,
            sum(n) FILTER (WHERE status IN ('completed', 'skipped')) AS finished,
            sum(n) FILTER (WHERE status IN ('failed', 'buried')) AS failed
-    FROM queuety.job_counts WHERE at > queuety.after(-5 * $1::int - 5) AND ($2::text IS NULL OR queue = $2) GROUP BY 1
+    FROM queuety.job_counts
+    WHERE at > queuety.after(-$2 * ($1::int + $3::int)) AND ($4::text IS NULL OR queue = $4) GROUP BY 1
 )
 SELECT at, coalesce(finished, 0)::bigint AS finished, coalesce(failed, 0)::bigint AS failed
-FROM (SELECT date_bin('5 seconds', now(), 'epoch') - back * interval '5 seconds' AS at
-      FROM generate_series(1, $1::int) back) wanted
+FROM (SELECT date_bin($2 * interval '1 second', now(), 'epoch') - back * $2 * interval '1 second' AS at
+      FROM generate_series($3, $3 + $1 - 1) back) wanted
 LEFT JOIN steps USING (at) ORDER BY at
 
 -- name: admin_now
@@ -68,9 +69,6 @@ SELECT j.id FROM (SELECT * FROM queuety.flow_spans WHERE flow = $1 AND callback 
     ORDER BY id) j
 ORDER BY s.last_job, j.id LIMIT $3
 
--- name: admin_gate_of
-SELECT l.gate FROM queuety.live j JOIN queuety.lines l ON l.id = j.line WHERE j.id = $1 AND j.place = 'line'
-
 -- name: admin_retry
 SELECT queuety.retry($1, $2)
 
@@ -95,44 +93,48 @@ SELECT id, host, pid, queues, names, concurrency, running, started_at, seen_at,
        NOT lost AND seen_at > queuety.after(-$1::float8) AND queuety.is_connected(id) AS alive
 FROM queuety.workers ORDER BY id
 
+-- name: admin_paused
+SELECT queue FROM queuety.paused
+
+-- name: admin_rank_limits
+SELECT * FROM queuety.rank_limits($1, $2, $3)
+
 -- name: admin_limits
--- Gates, and the locks that workers reported at their last heartbeat, which name the jobs that hold them.
-WITH clock AS (SELECT queuety.seconds(now()) AS now), waiting AS MATERIALIZED (
-    SELECT l.gate AS id, sum(coalesce(j.n, (l.caller IS NOT NULL)::int))::bigint AS waiters
-    FROM queuety.lines l
-    LEFT JOIN (SELECT line, count(*) AS n FROM queuety.live
-               WHERE place = 'line'
-                 AND ($1::bigint IS NULL OR line = ANY (ARRAY(SELECT id FROM queuety.lines WHERE gate = $1)))
-               GROUP BY line) j ON j.line = l.id
-    GROUP BY l.gate
-), current AS MATERIALIZED (
-    SELECT queuety.gate_as_of(gates, now) AS g, now FROM clock, queuety.gates WHERE $1::bigint IS NULL OR id = $1
-), gates AS MATERIALIZED (
-    SELECT (g).id, (g).kind, (g).key, (g).capacity AS declared, (g).override, (g).span, (g).decay, (g).rate,
-           ((g).policy ->> 'failure_rate')::float8 AS failure_rate, h.holders, is_full,
-           (g).used + CASE WHEN (g).decay IS NULL THEN (g).held ELSE 0 END AS used,
-           CASE WHEN is_full THEN coalesce(queuety.opens_at(g, now), h.expires) - now END AS opens_in,
-           queuety.state_of(g, is_full, now) AS state
-    FROM current, LATERAL (
-        SELECT queuety.room(g, (g).capacity, 1, now) < 1 AS is_full, min((value ->> 1)::float8) / 1000 AS expires,
-               jsonb_agg(jsonb_build_object('worker', CASE WHEN e.key::bigint > 0 THEN e.key::bigint END,
-                                            'slots', value -> 0, 'job', NULL)) AS holders
-        FROM jsonb_each((g).holders) e
-    ) h
-), locks AS (
-    SELECT lock ->> 0 AS kind, lock ->> 1 AS key,
-           jsonb_agg(jsonb_build_object('worker', w.id, 'slots', 1, 'job', lock -> 2) ORDER BY lock -> 2) AS holders
-    FROM queuety.workers w, jsonb_array_elements(locks) lock
-    WHERE (SELECT worker FROM queuety.live WHERE id = (lock ->> 2)::bigint) = w.id GROUP BY 1, 2
-)
-SELECT kind, key, coalesce(override, declared, CASE WHEN id IS NULL THEN 1 END) AS capacity,
-       CASE WHEN id IS NULL THEN 1 ELSE declared END AS declared, override, span AS window, decay, rate, failure_rate,
-       greatest(used, (l.holders IS NOT NULL)::int) AS used, coalesce(l.holders, g.holders, '[]')::text AS holders,
-       coalesce(waiters, 0) AS waiters, CASE WHEN opens_in > 0 THEN opens_in END AS opens_in,
-       coalesce(is_full, true) AS is_full, coalesce(state, 'full') AS state, count(*) OVER () AS total
-FROM gates g FULL JOIN locks l USING (kind, key) LEFT JOIN waiting USING (id)
-WHERE ($1::bigint IS NULL OR id = $1) AND strpos(lower(kind || ' ' || key), lower($2)) > 0
-ORDER BY waiters DESC, is_full DESC, kind COLLATE "C", key COLLATE "C", span LIMIT $3 OFFSET $4
+SELECT * FROM queuety.describe_gates($1)
+
+-- name: admin_lock_holders
+SELECT * FROM queuety.lock_holders($1)
+
+-- name: admin_backlogs
+SELECT queuety.describe_backlogs($1, $2)
+
+-- name: admin_run_times
+SELECT name, queuety.run_time_of(name) FROM unnest($1::text[]) name
+
+-- name: admin_place_in_line
+SELECT * FROM queuety.place_in_line($1)
+
+-- name: admin_place_in_queue
+SELECT queuety.place_in_queue($1)
+
+-- name: admin_blocked_keys
+SELECT * FROM queuety.blocked_keys($1, $2, $3)
+
+-- name: admin_children
+SELECT child FROM (
+    SELECT child FROM queuety.children
+    WHERE parent = $1 AND ($2::text IS NULL OR step = $2) AND ($3::text IS NULL OR coalesce(status, 'unfinished') = $3)
+      AND child + 0 > $4 ORDER BY child + 0 OFFSET 0) c
+WHERE (SELECT true FROM queuety.stored_jobs WHERE id = child LIMIT 1) LIMIT $5
+
+-- name: admin_step_outcomes
+-- The start of each of these steps' results, or of a signal that is yet to be taken, and its children by status.
+SELECT name, left(coalesce(s.result, (SELECT value FROM queuety.signals
+                                      WHERE s.kind = 'signal' AND job = $1 AND name = s.name)), $3) AS result,
+       (SELECT coalesce(json_object_agg(status, n), '{}') FROM (
+            SELECT coalesce(status, 'unfinished'), count(*) FROM queuety.children
+            WHERE s.kind = 'children' AND parent = $1 AND step = s.name GROUP BY 1) c(status, n))::text AS children
+FROM queuety.steps s WHERE job = $1 AND name = ANY ($2)
 
 -- name: admin_gates
 SELECT id, kind, key, coalesce(override, capacity) AS capacity, span, decay FROM queuety.gates

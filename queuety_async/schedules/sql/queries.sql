@@ -35,15 +35,22 @@ SELECT queuety.set_schedule_paused($1::text, $2::boolean, $3::text)
 -- name: run_schedule_now
 SELECT * FROM queuety.run_schedule_now($1)
 
--- name: list_schedules
--- It reads up to $3 schedules whose names are from $1 to $2, and leaves out a declared rule that has been replaced.
-SELECT s.name, r.rule, s.settings ->> 'name' AS job, s.settings ->> 'queue' AS queue,
-       r.next_run, s.last_run, s.last_job,
-       r.seen_at, NOT s.paused AND (s.stored OR r.seen_at > now() - queuety.declaration_lifetime()) AS active,
-       s.stored, s.paused, s.payload, s.left_out, s.error,
-       coalesce((SELECT status FROM queuety.live WHERE id = s.last_job),
-                (SELECT status FROM queuety.history WHERE id = s.last_job)) AS last_status
-FROM (SELECT * FROM queuety.schedules WHERE name >= $1 AND ($2::text IS NULL OR name <= $2) ORDER BY name LIMIT $3) s,
-     LATERAL (SELECT *, max(seen_at) OVER () AS latest FROM queuety.schedule_rules WHERE name = s.name) r
-WHERE r.seen_at > r.latest - queuety.declaration_lifetime()
-ORDER BY active DESC, r.next_run, s.name
+-- name: find_schedules
+SELECT queuety.find_schedules($1, $2, $3, $4)
+
+-- name: count_troubled_schedules
+SELECT count(*) FROM queuety.troubled_schedules()
+
+-- name: read_schedules
+-- It leaves out a declared rule that has been replaced.
+SELECT (s).name, r.rule, (s).settings ->> 'name' AS job, (s).settings ->> 'queue' AS queue, r.next_run, (s).last_run,
+       (s).last_job, r.seen_at, queuety.is_active(s, r.seen_at) AS active, (s).stored, (s).paused, (s).payload,
+       (s).left_out, (s).error, j.status AS last_status, j.reason AS last_reason,
+       queuety.problem_of(s, r.seen_at, r.next_run, j.status) AS problem
+FROM unnest($1::text[]) wanted
+CROSS JOIN LATERAL (SELECT schedules AS s FROM queuety.schedules WHERE name = wanted LIMIT 1) found
+CROSS JOIN LATERAL (SELECT *, max(seen_at) OVER () AS latest FROM queuety.schedule_rules WHERE name = wanted) r
+LEFT JOIN LATERAL queuety.last_job_of(s) j ON true
+WHERE r.seen_at + queuety.declaration_lifetime()
+      > CASE WHEN r.latest + queuety.declaration_lifetime() > now() THEN now() ELSE r.latest END
+ORDER BY active DESC, r.next_run, (s).name

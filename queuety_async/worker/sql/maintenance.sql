@@ -31,17 +31,26 @@ BEGIN
     RETURN cardinality(old) = 2000 AND (FOUND OR retention >= 3600);
 END $$;
 
--- Keeps the last quarter of an hour in steps of five seconds, and all before it as one total.
+-- Keeps a quarter of an hour in steps of 5 s, an hour in minutes, a day in quarters of an hour, a week in steps of two
+-- hours, and all before it as one total. Each border moves a whole step at a time. admin/queues.py reads these steps.
 CREATE FUNCTION queuety.compact_job_counts() RETURNS boolean LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    quarter timestamptz := date_bin('1 minute', queuety.after(-900), 'epoch');
+    hour timestamptz := date_bin('15 minutes', queuety.after(-3600), 'epoch');
+    day timestamptz := date_bin('2 hours', queuety.after(-86400), 'epoch');
+    week timestamptz := date_bin('2 hours', queuety.after(-7 * 86400), 'epoch');
 BEGIN
-    WITH loose AS (
-        DELETE FROM queuety.job_counts WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM queuety.job_counts WHERE NOT compacted OR at < queuety.after(-900) FOR UPDATE SKIP LOCKED))
-        RETURNING *
+    WITH due AS MATERIALIZED (
+        SELECT c.ctid AS address, step FROM queuety.job_counts c, LATERAL (
+            SELECT CASE WHEN at >= quarter THEN date_bin('5 seconds', at, 'epoch')
+                        WHEN at >= hour THEN date_bin('1 minute', at, 'epoch')
+                        WHEN at >= day THEN date_bin('15 minutes', at, 'epoch')
+                        WHEN at >= week THEN date_bin('2 hours', at, 'epoch') ELSE '-infinity' END) s(step)
+        WHERE NOT compacted OR at <> step OR at < week FOR UPDATE OF c SKIP LOCKED
+    ), loose AS (
+        DELETE FROM queuety.job_counts c USING due WHERE c.ctid = address RETURNING step, queue, status, n
     )
     INSERT INTO queuety.job_counts (at, queue, status, n, compacted)
-    SELECT CASE WHEN at < queuety.after(-900) THEN '-infinity' ELSE date_bin('5 seconds', at, 'epoch') END,
-           queue, status, sum(n), true
-    FROM loose GROUP BY 1, 2, 3 HAVING sum(n) <> 0;
+    SELECT step, queue, status, sum(n), true FROM loose GROUP BY 1, 2, 3 HAVING sum(n) <> 0;
     RETURN false;
 END $$;
