@@ -1,8 +1,9 @@
-"""Workloads that the headline figures leave out: `python -m benchmarks.breadth [PART OF A TITLE…]`.
+"""Workloads that the headline figures leave out: `python -m benchmarks.breadth [--share FRACTION] [PART OF A TITLE…]`.
 
 Each is timed small and large, on a worker inside a program (logs off) and as the command (logging every job).
 """
 
+import argparse
 import asyncio
 import logging
 import statistics
@@ -10,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 
 import uvloop
@@ -39,6 +40,10 @@ class Work(Job, name="work", max_attempts=1):
         return {"n": self.n} if self.answers else None
 
 
+class NestedWork(Work, name="nested work"):
+    items: list[dict] | None = None
+
+
 @dataclass
 class Load:
     title: str
@@ -46,14 +51,19 @@ class Load:
     fields: dict[str, object] = field(default_factory=dict)
     groups: int = 1
     options: Callable[[int], dict[str, object]] = lambda group: {}
-    before: str | None = None
+    job: type[Work] = Work
+    #: A statement that adds `$1` rows beforehand, and how many.
+    before: tuple[str, int] | None = None
     workers: int = 1
     round_trip: float = 0
 
 
-def filler(table: str, count: int, columns: str, values: str) -> str:
-    return f"""INSERT INTO queuety.{table} (id, name, queue, priority, max_attempts, payload, {columns})
-               SELECT 1e9 + n, 'work', 'default', 0, 1, '{{"n": 0}}', {values} FROM generate_series(1, {count}) n"""
+def filler(table: str, count: int, columns: str, values: str) -> tuple[str, int]:
+    return (
+        f"""INSERT INTO queuety.{table} (id, name, queue, priority, max_attempts, payload, {columns})
+               SELECT 1e9 + n, 'work', 'default', 0, 1, '{{"n": 0}}', {values} FROM generate_series(1, $1) n""",
+        count,
+    )
 
 
 LOADS = [
@@ -67,6 +77,12 @@ LOADS = [
     ),
     Load("1,000,000 due tomorrow", before=filler("live", 1_000_000, "run_at", "now() + interval '1 day'")),
     Load("100 kB payloads", 5_000, {"text": " ".join(f"{n * 2654435761 % 10**9:09}" for n in range(10_000))}),
+    Load(
+        "100 kB nested payloads",
+        5_000,
+        {"items": [{"id": n, "price": {"net": n / 7, "tax": None}, "tags": ["a", "b"]} for n in range(1400)]},
+        job=NestedWork,
+    ),
     Load("100 queues", groups=100, options=lambda group: {"queue": f"q{group}"}),
     Load("100 priorities", groups=100, options=lambda group: {"priority": group}),
     Load("Every job fails", 20_000, {"fails": True}),
@@ -91,9 +107,9 @@ async def measure(app: Queuety, load: Load, jobs: int, command: bool) -> tuple[f
         dsn = await stack.enter_async_context(distant(app.dsn, load.round_trip))
         await value(app, "DELETE FROM queuety.workers")
         await value(app, "INSERT INTO queuety.paused SELECT 'q' || generate_series(0, 99) UNION SELECT 'default'")
-        began, size = monotonic(), min(1000, jobs // load.groups)
+        began, size = monotonic(), min(1000, max(jobs // load.groups, 1))
         for first in range(0, jobs, size):
-            batch = [Work(n, **load.fields) for n in range(first, first + size)]
+            batch = [load.job(n, **load.fields) for n in range(first, first + size)]
             refs = await app.dispatch_many(batch, **load.options(first // size % load.groups))
         dispatched = jobs / (monotonic() - began)
         if command:
@@ -111,10 +127,11 @@ async def measure(app: Queuety, load: Load, jobs: int, command: bool) -> tuple[f
         return dispatched, jobs / (monotonic() - began)
 
 
-async def drain_row(dsn: str, load: Load) -> None:
+async def drain_row(dsn: str, load: Load, share: float) -> None:
+    load = replace(load, large=max(round(load.large * share), SMALL))
     async with fresh_app(dsn) as app:
         if load.before:
-            await value(app, load.before)
+            await value(app, load.before[0], round(load.before[1] * share))
             await value(app, "VACUUM")
         runs = [await measure(app, load, jobs, command) for jobs in (SMALL, load.large) for command in (False, True)]
     rates = " | ".join(f"{float(f'{rate:.3g}'):,.0f}" for rate in [runs[2][0], *(drained for _, drained in runs)])
@@ -168,7 +185,7 @@ async def footprint(dsn: str) -> None:
     print(f"`queuety-async --help`: {statistics.median(times):.2f} s")
 
 
-async def main(dsn: str, words: list[str]) -> None:
+async def main(dsn: str, words: list[str], share: float) -> None:
     def wanted(title: str) -> bool:
         return not words or any(word in title for word in words)
 
@@ -176,12 +193,16 @@ async def main(dsn: str, words: list[str]) -> None:
     print("|---|--:|--:|--:|--:|--:|--:|")
     for load in LOADS:
         if wanted(load.title):
-            await drain_row(dsn, load)
+            await drain_row(dsn, load, share)
     for part in dispatches, footprint:
         if wanted(part.__name__):
             await part(dsn)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the rows whose titles have one of these")
+    parser.add_argument("--share", type=float, default=1, help="use this fraction of each row's jobs")
+    arguments = parser.parse_args()
     with server() as server_dsn:
-        uvloop.run(main(server_dsn, sys.argv[1:]))
+        uvloop.run(main(server_dsn, arguments.words, arguments.share))
