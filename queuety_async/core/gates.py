@@ -153,6 +153,12 @@ class Slot:
             self._keeper = None
             keeper.release(self, amount, success)
 
+    def count(self) -> None:
+        """The same as `release(count=True)`."""
+        keeper, self._keeper = self._keeper, None
+        if keeper is not None:
+            keeper.release(self, self.cost, False)
+
     def __enter__(self) -> None:
         pass
 

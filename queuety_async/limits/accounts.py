@@ -15,6 +15,7 @@ class Accounts:
     def __init__(self, send_soon: Callable[[], None]) -> None:
         self._send_soon = send_soon
         self._reports: dict[int, Report] = {}
+        self._put_off: dict[int, Report] = {}
         self._corrections: list[tuple[Gate, Report, int]] = []
         self.levels: dict[int, int] = {}
         """The sum of the costs that this process holds, for each gate where it holds any."""
@@ -34,9 +35,18 @@ class Accounts:
             self.levels[gate_id] = level
         return self._reports.get(gate_id) or self._begin_report(gate_id)
 
+    def put_off_report(self, gate_id: int) -> None:
+        """Keep what is counted at this gate to be reported with whatever else next happens there."""
+        if gate_id not in self._reports:
+            self._put_off[gate_id] = Report(gate_id)
+
     def release(self, slot: Slot, count: int, success: bool) -> None:
         """The work of `Slot.release`."""
-        report = self.subtract(slot.gate.id, slot.cost)
+        gate_id = slot.gate.id
+        if level := self.levels.pop(gate_id, 0) - slot.cost:
+            self.levels[gate_id] = level
+        report = self._put_off.get(gate_id) if count == slot.cost and not success else None
+        report = report or self._reports.get(gate_id) or self._begin_report(gate_id)
         if count:
             report.counted += count
             report.counted_at = monotonic()
@@ -54,11 +64,11 @@ class Accounts:
 
     def settle(self, slot: Slot, cost: int) -> None:
         """Replace a slot's cost, whether it is still held or has been counted."""
-        was_never_counted = not slot and slot.charge is None
+        id, was_never_counted = slot.gate.id, not slot and slot.charge is None
         change, slot.cost = cost if was_never_counted else cost - slot.cost, cost
         if slot:
-            self.subtract(slot.gate.id, -change)
-        elif slot.charge is None or slot.charge is self._reports.get(slot.gate.id):
+            self.subtract(id, -change)
+        elif slot.charge is None or slot.charge is (self._reports.get(id) or self._put_off.get(id)):
             slot.charge = self.report_on(slot.gate)
             slot.charge.counted += change
         elif change:
@@ -101,6 +111,7 @@ class Accounts:
             self.subtract(gate_id, 0)
 
     def _begin_report(self, gate_id: int) -> Report:
-        report = self._reports[gate_id] = Report(gate_id)
+        put_off = self._put_off.pop(gate_id, None)
+        report = self._reports[gate_id] = put_off or Report(gate_id)
         self._send_soon()
         return report

@@ -70,14 +70,13 @@ class Permit(Owner):
 
     def __init__(self, callers: Callers, guards: Sequence[Guard], timeout: Duration | None, priority: int) -> None:
         check_guards(guards)
+        super().__init__(callers.limiter, priority_of(priority))
         self._guards = guards
         self._callers = callers
         self._timeout = None if timeout is None else seconds_of("timeout", timeout, allow_zero=True)
         job = running_job.get()
         # A task may outlive the job that started it.
         self._job = None if job is None or cast(Owner, job).is_over else job
-        self.limiter = callers.limiter
-        self.priority = priority_of(priority)
 
     def is_within(self, run: object) -> bool:
         """Whether its block is in the handler of this run."""

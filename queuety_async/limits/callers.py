@@ -17,7 +17,8 @@ from ..core.service import Alarm, Backoff
 from ..postgres.batching import Batcher
 from ..postgres.database import Database
 from .lease import LEASE, RENEW_EVERY, Lease
-from .limiter import Batch, Limiter, Need, Prepaid
+from .limiter import Batch, Limiter, Prepaid
+from .requests import Need
 from .wire import LimitsArguments, Parking
 
 REAP_EVERY = 1
@@ -108,6 +109,7 @@ class Callers:
         self.is_closed = True
         self._fail_waiters(ConfigurationError(CLOSED))
         self._stop_lock_holders()
+        self.limiter.advances.close()
         try:
             with suppress(TimeoutError, QueuetyError):
                 async with asyncio.timeout(CLOSE_TIMEOUT):

@@ -13,9 +13,9 @@ from ..core.context import current_job
 from ..core.errors import ConfigurationError
 from ..core.gates import Gate, Holder, Slot, Wait
 from ..core.job import Job, Next
-from .limiter import Need, Refusal
 from .lines import merge
 from .owner import Owner
+from .requests import Need, Refusal
 
 Scope = AbstractAsyncContextManager[object] | None
 
@@ -87,12 +87,14 @@ class Passage:
 
     async def __aenter__(self) -> None:
         guards, owner, job = self._guards, self._owner, self._job
-        needs, all_wait = [], True
+        needs, ids, all_wait = [], set(), True
         for guard in guards:
             gate = guard.gate(job)
-            needs.append((gate, cost_of(guard.cost, gate.limit)))
-            all_wait = all_wait and guard.waits
-        distinct = needs if len(needs) == 1 or len({gate.id for gate, _ in needs}) == len(needs) else merge(needs)
+            needs.append((gate, 1 if guard.cost == 1 else cost_of(guard.cost, gate.limit)))
+            ids.add(gate.id)
+            if not guard.waits:
+                all_wait = False
+        distinct = needs if len(ids) == len(needs) else merge(needs)
         answer = await owner.take_all(distinct, distinct if all_wait else self._waits_at(needs, distinct))
         if isinstance(answer, Refusal):
             raise self._refusal(needs, answer)

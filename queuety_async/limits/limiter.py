@@ -6,27 +6,31 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
 
 from ..core.gates import Gate, GateState, Slot
-from ..postgres.arrays import array_text
 from .accounts import Accounts
-from .wire import Answer, Definition, Errands, LimitsArguments, Parking, Report, read_grants, read_states, to_json
+from .advances import Advances
+from .handovers import Handovers
+from .requests import Asks, Need, Refusal, Request
+from .wire import (
+    Answer,
+    Definition,
+    Errands,
+    LimitsArguments,
+    Parking,
+    Report,
+    ReportColumns,
+    read_advances,
+    read_grants,
+    read_states,
+    to_json,
+)
 
-Need = tuple[Gate, int]
-"""A gate, and the cost to take there."""
-
+# A process that has this many requests for one statement is busy, and asks for advances.
+BUSY = 32
 # After a gate has refused a job, others are parked there without asking, until a line is served or this many
 # seconds pass with no job parked.
 CROWDED_FOR = 0.5
-
-
-class Refusal(NamedTuple):
-    gate: Gate
-    state: GateState = GateState()
-
-
-_Request = tuple[int, Sequence[Need], "asyncio.Future[list[Slot] | Refusal]"]
 
 
 @dataclass(slots=True)
@@ -43,7 +47,8 @@ class Batch:
     """What one statement carries for the limits."""
 
     arguments: LimitsArguments
-    requests: list[_Request]
+    requests: list[Request]
+    asks: Asks
     reports: list[Report]
     errands: Errands
     looks: list[tuple[int, asyncio.Future[GateState]]]
@@ -56,12 +61,14 @@ class Limiter:
     def __init__(self, send_soon: Callable[[], None]) -> None:
         self._send_soon = send_soon
         self._new_future = asyncio.get_running_loop().create_future
-        self._requests: list[_Request] = []
+        self._requests: list[Request] = []
         self._looks: list[tuple[int, asyncio.Future[GateState]]] = []
         self._errands: Errands | None = None
         self._crowded: set[int] = set()
         self._crowded_until = 0.0
         self.accounts = Accounts(send_soon)
+        self.advances = Advances(self.accounts)
+        self._handovers = Handovers(self.accounts, self._ask)
 
     @property
     def errands(self) -> Errands:
@@ -80,17 +87,37 @@ class Limiter:
         """Whether a gate has just refused someone."""
         return monotonic() < self._crowded_until
 
-    def request(self, needs: Sequence[Need], priority: int) -> asyncio.Future[list[Slot] | Refusal]:
-        """Ask for a slot at each of these distinct gates, or for none."""
-        future = self._new_future()
+    def request(self, needs: Sequence[Need], priority: int, job_class: str | None = None) -> list[Slot] | Request:
+        """Ask for a slot at each of these distinct gates, or for none. Returns them at once if advances cover them.
+
+        A job that would wait if it were refused gives its class, and may then be handed a lock by another.
+        """
+        advanced = None
+        if self.advances.by_gate:
+            advanced, needs = self.advances.take(needs, priority)
+            if not needs:
+                return advanced  # type: ignore[return-value]
+        request = Request(needs, priority, self._new_future(), self.accounts, advanced, job_class)
+        gate, cost = needs[0]
+        if job_class is not None and len(needs) == 1 and cost == gate.limit and gate.is_lock:
+            self._handovers.wait_or_ask(request)
+        else:
+            self._ask(request)
+        return request
+
+    def _ask(self, request: Request) -> None:
         if not self._requests:
             self._send_soon()
-        self._requests.append((priority, needs, future))
-        return future
+        self._requests.append(request)
+
+    def ask_afresh(self, gate_id: int) -> None:
+        """Something has changed at this gate, so the next to need it must ask the database."""
+        self.advances.end(gate_id)
+        self._handovers.end(gate_id)
 
     def crowded_gate(self, needs: Sequence[Need]) -> Gate | None:
         """A gate that has just refused others. Parking there unasked is safe, since parking serves the gate."""
-        if self.is_crowded:
+        if self._crowded and self.is_crowded:
             for gate, _ in needs:
                 if gate.id in self._crowded:
                     return gate
@@ -119,35 +146,31 @@ class Limiter:
         reports, settlements = self.accounts.collect()
         errands, self._errands = self._errands or Errands(), None
         errands.parkings, errands.settlements = list(parkings), settlements
-        requests = [request for request in self._requests if not request[2].done()]
-        requests.sort(key=lambda request: -request[0])
+        for request in self._requests:  # The list grows by those who waited for a lock behind a cancelled request.
+            if request.future.done():
+                request.refuse()
+                self._handovers.end(request.needs[0][0].id)
+        requests = sorted([request for request in self._requests if not request.future.done()], key=_urgency)
         looks, self._looks, self._requests = self._looks, [], []
-        arguments = _ask_for(requests) if requests else LimitsArguments()
-        arguments.reports, arguments.errands = to_json(reports), to_json(errands)
-        return Batch(arguments, requests, reports, errands, looks, monotonic())
+        asks = Asks(requests)
+        arguments = LimitsArguments(
+            ReportColumns.of(reports) if reports else None,
+            asks.columns(self.advances.is_wanted if len(requests) >= BUSY else None) if requests else None,
+            to_json(errands),
+        )
+        return Batch(arguments, requests, asks, reports, errands, looks, monotonic())
 
     def answer(self, batch: Batch, row: Answer) -> dict[int, Prepaid]:
         """Answer the requests. Returns what lines were granted, by the id of the job, or of a caller's line."""
-        clock, refusals = row["clock"], row["refusals"] or ()
         states = read_states(row["gates"] or "{}")
         for report in batch.reports:
-            report.charged_at = clock
+            report.charged_at = row["clock"]
         for gate_id, look in batch.looks:
             if not look.done():
                 look.set_result(states.get(gate_id, GateState()))
-        refused, position = set(), 0
-        for (_, needs, future), refusal in zip(batch.requests, refusals, strict=True):
-            if refusal:
-                gate = needs[refusal - position - 1][0]
-                state = states.get(gate.id, GateState())
-                if state.override is None:
-                    refused.add(gate.id)
-                if not future.done():
-                    future.set_result(Refusal(gate, state))
-            else:
-                self._grant(needs, future, batch.sent_at)
-            position += len(needs)
-        if refused:
+        if row["refusals"] is None:
+            self._grant_all(batch, read_advances(row["advances"] or "{}"))
+        if row["refusals"] and (refused := self._grant_some(batch, row["refusals"], states)):
             self._crowded, self._crowded_until = refused, monotonic() + CROWDED_FOR
         elif row["grants"] not in (None, "[]"):
             self._crowded_until = 0
@@ -155,14 +178,44 @@ class Limiter:
             self._crowded_until = monotonic() + CROWDED_FOR  # Those that were parked unasked found no room either.
         return self._read_grants(row["grants"], batch.sent_at) if row["grants"] else {}
 
+    def _grant_all(self, batch: Batch, advances: dict[int, int]) -> None:
+        for gate_id, amount in batch.asks.amounts.items():
+            self.accounts.add(gate_id, amount)
+        for gate_id, room in advances.items():
+            gate, priority, _ = batch.asks.firsts[gate_id]
+            self.advances.add(gate, priority, room, batch.sent_at)
+        for request in batch.requests:
+            request.grant(batch.sent_at)
+
+    def _grant_some(self, batch: Batch, refusals: list[int], states: dict[int, GateState]) -> set[int]:
+        """A refusal is the position of a need among those of the whole batch. Returns the gates that are crowded."""
+        crowded, position = set(), 0
+        for request, refusal in zip(batch.requests, refusals, strict=True):
+            if refusal:
+                gate = request.needs[refusal - position - 1][0]
+                state = states.get(gate.id, GateState())
+                if state.override is None:
+                    crowded.add(gate.id)
+                request.refuse(Refusal(gate, state))
+                self.ask_afresh(gate.id)
+            else:
+                for gate, cost in request.needs:
+                    self.accounts.add(gate.id, cost)
+                request.grant(batch.sent_at)
+            position += len(request.needs)
+        return crowded
+
     def fail(self, batch: Batch, error: Callable[[], Exception]) -> None:
         """The database gave no answer, which is neither a grant nor a refusal. All who are asking get `error()`."""
-        futures: list[asyncio.Future[Any]] = [future for _, _, future in batch.requests + self._requests]
-        futures += [future for _, future in batch.looks + self._looks]
+        self._handovers.end_all()
+        self.advances.end_all()
+        requests, looks = batch.requests + self._requests, batch.looks + self._looks
         self._requests, self._looks = [], []
-        for future in futures:
-            if not future.done():
-                future.set_exception(error())
+        for request in requests:
+            request.refuse(error())
+        for _, look in looks:
+            if not look.done():
+                look.set_exception(error())
         self._restore(batch)
 
     def put_back(self, batch: Batch) -> None:
@@ -178,17 +231,6 @@ class Limiter:
             if lost := getattr(batch.errands, name):
                 getattr(self.errands, name).extend(lost)
 
-    def _grant(self, needs: Sequence[Need], future: asyncio.Future[list[Slot] | Refusal], asked_at: float) -> None:
-        accounts, slots = self.accounts, []
-        for gate, cost in needs:
-            accounts.add(gate.id, cost)
-            slots.append(Slot(gate, accounts, cost, asked_at))
-        if future.done():
-            for slot in slots:
-                slot.release()
-        else:
-            future.set_result(slots)
-
     def _read_grants(self, text: str, asked_at: float) -> dict[int, Prepaid]:
         granted = {}
         for grant in read_grants(text):
@@ -200,20 +242,5 @@ class Limiter:
         return granted
 
 
-def _ask_for(requests: list[_Request]) -> LimitsArguments:
-    """Requests that need a gate with the same limit and priority share one ask for it. Positions count from 1."""
-    asks: list[Definition] = []
-    positions: dict[tuple[int, int | None, int], int] = {}
-    numbers: dict[int, int] = {}
-    request_numbers, choices, costs = [], [], []
-    for number, (priority, needs, _) in enumerate(requests, 1):
-        for gate, cost in needs:
-            position = positions.get(key := (gate.id, gate.limit, priority))
-            if position is None:
-                asks.append(ask := Definition.of(gate))
-                position = positions[key] = len(asks)
-                ask.number, ask.priority, ask.cost = numbers.setdefault(gate.id, position), priority, cost
-            request_numbers.append(number)
-            choices.append(position)
-            costs.append(cost)
-    return LimitsArguments(None, to_json(asks), *map(array_text, (request_numbers, choices, costs)))
+def _urgency(request: Request) -> int:
+    return -request.priority

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from ..core.gates import Gate, hash64
-from .limiter import Need
 from .owner import Owner
+from .requests import Need
 from .wire import Definition, Parking
 
 

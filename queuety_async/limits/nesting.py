@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from ..core.gates import Gate
-from .limiter import Need
 from .owner import Owner
+from .requests import Need
 
 # Each open block, with its task. One may end in another context than it began in, so the next to begin drops it.
 _blocks: ContextVar[list[tuple[object, Owner]] | None] = ContextVar("blocks", default=None)

@@ -10,7 +10,9 @@ from time import monotonic
 
 from ..core.checks import Duration, cost_of, printable, seconds_of
 from ..core.gates import Gate, GateState, Slot
-from .limiter import Limiter, Need, Prepaid, Refusal
+from .handovers import HeldLock
+from .limiter import Limiter, Prepaid
+from .requests import Need, Refusal, Request
 
 MAX_SLOTS_KEPT = 64
 
@@ -29,25 +31,35 @@ class _Shared:
 class Owner:
     """Implements `Holder`, where its public methods are described."""
 
-    limiter: Limiter
-    priority: int
+    # Every limited job passes through here, and slots are the quickest attributes to read.
+    __slots__ = (
+        "_layer_slots", "is_over", "last_needs", "limiter", "needs", "prepaid", "priority", "redeemed", "slots",
+        "start_callbacks", "started",
+    )  # fmt: skip
+
     waits_in_place = False
     """Whether every refusal is a wait, as for a caller, which cannot be skipped."""
 
-    # Most runs never set these, so they cost nothing until then.
-    started = False
-    is_over = False
-    slots: tuple[Slot, ...] = ()
-    _layer_slots: tuple[Slot, ...] = ()
-    prepaid: Prepaid | None = None
-    redeemed: tuple[Gate, ...] = ()
-    """The gates at which it has used prepaid room."""
-    start_callbacks: tuple[Callable[[], object], ...] = ()
-    needs: tuple[Need, ...] = ()
-    """What it will need again if it has to wait: the gates that it has asked for on its way to its handler, and
-    those that it has waited at."""
-    last_needs: Sequence[Need] = ()
-    """What it asked for last."""
+    def __init__(self, limiter: Limiter, priority: int) -> None:
+        self.limiter = limiter
+        self.priority = priority
+        self.started = self.is_over = False
+        self.slots: tuple[Slot, ...] = ()
+        self._layer_slots: tuple[Slot, ...] = ()
+        self.prepaid: Prepaid | None = None
+        self.redeemed: tuple[Gate, ...] = ()
+        """The gates at which it has used prepaid room."""
+        self.start_callbacks: tuple[Callable[[], object], ...] = ()
+        self.needs: tuple[Need, ...] = ()
+        """What it will need again if it has to wait: the gates that it has asked for on its way to its handler, and
+        those that it has waited at."""
+        self.last_needs: Sequence[Need] = ()
+        """What it asked for last."""
+
+    @property
+    def job_class(self) -> str | None:
+        """The name of its job, if it is a job's run."""
+        return None
 
     @property
     def can_retry(self) -> bool:
@@ -104,16 +116,21 @@ class Owner:
             self.needs += tuple(waits_at)
         at_hand = self._slots_at_hand(needs, waits_at) if self.slots or self.prepaid else {}
         missing = [need for need in needs if need[0].id not in at_hand] if at_hand else needs
-        answer: list[Slot] | Refusal = []
-        if not at_hand and len(waits_at) == len(needs) and (crowded := self.limiter.crowded_gate(needs)):
+        answer: list[Slot] | Refusal | Request = []
+        would_wait = len(waits_at) == len(needs)
+        if not at_hand and would_wait and (crowded := self.limiter.crowded_gate(needs)):
             answer = Refusal(crowded)
         elif missing:
-            future = self.limiter.request(missing, self.priority)
+            answer = self.limiter.request(missing, self.priority, self.job_class if would_wait else None)
+        if isinstance(request := answer, Request):
             try:
-                answer = await future
+                answer = await request.future
             except asyncio.CancelledError:
-                _release_unheard(future)
+                request.release_unheard()
                 raise
+            if isinstance(request.keeper, HeldLock):
+                request.keeper.taken_at = monotonic()
+        assert not isinstance(answer, Request)
         if isinstance(answer, Refusal):
             self._check_that_it_can_fit(answer, missing)
             return answer
@@ -214,11 +231,13 @@ class Owner:
 
     def close(self, gate: Gate, seconds: Duration) -> None:
         seconds = seconds_of("seconds", seconds, allow_zero=True)
+        self.limiter.ask_afresh(gate.id)
         report = self.limiter.accounts.report_on(gate)
         report.close_for = max(seconds, report.close_for or 0)
 
     def back_off(self, gate: Gate, first: Duration, longest: Duration) -> None:
         pauses = seconds_of("first", first), seconds_of("longest", longest)
+        self.limiter.ask_afresh(gate.id)
         report = self.limiter.accounts.report_on(gate)
         report.back_off, report.longest_pause = pauses
 
@@ -239,11 +258,3 @@ class Owner:
                 slot.release(count=self.started and slot.gate.window is not None and slot.gate.limit is not None)
         if self.prepaid is not None:
             self.limiter.give_back(self.prepaid)
-
-
-def _release_unheard(future: asyncio.Future[list[Slot] | Refusal]) -> None:
-    """The answer may have come just before its asker was cancelled."""
-    if future.done() and not future.cancelled() and future.exception() is None:
-        answer = future.result()
-        for slot in answer if isinstance(answer, list) else ():
-            slot.release()

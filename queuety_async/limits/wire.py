@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from asyncpg import Record
 
 from ..core.checks import printable
 from ..core.gates import Gate, GateState
+from ..postgres.arrays import array_text
+
+MAX_KEY = 300
 
 Answer = Record | dict[str, Any]
 """The OUT arguments of a procedure, by name."""
@@ -26,15 +29,16 @@ class Definition(msgspec.Struct, omit_defaults=True, gc=False):
     decay: float | None = None
     expires: float | None = None
     policy: dict[str, Any] | None = None
+    amount: int | None = None
     reason: str | None = None
-    # The rest is for an ask: the position of the first ask at this gate, and the first request's priority and cost.
-    number: int | None = None
+    # The rest is for the terms of an ask, where `cost` is that of the first request.
     priority: int | None = None
     cost: int | None = None
+    wants_advance: bool = False
 
     @classmethod
     def of(cls, gate: Gate) -> Definition:
-        kind, key = printable(gate.kind, 100), printable(gate.key, 300)
+        kind, key = printable(gate.kind, 100), printable(gate.key, MAX_KEY)
         return cls(gate.id, kind, key, gate.limit, gate.window, gate.decay, gate.expires, gate.policy)
 
 
@@ -90,18 +94,44 @@ class Errands(msgspec.Struct, omit_defaults=True):
     collect: bool = False
 
 
+class ReportColumns(NamedTuple):
+    """Here and in `AskColumns`, numbers go as `array_text`. wire.sql describes the fields."""
+
+    ids: str
+    levels: str
+    counts: str
+    times: str
+    lessons: str | None
+
+    @classmethod
+    def of(cls, reports: list[Report]) -> ReportColumns:
+        return cls(
+            array_text([report.id for report in reports]),
+            array_text([report.held for report in reports]),
+            array_text([report.counted for report in reports]),
+            array_text([report.counted_at for report in reports]),
+            to_json([report for report in reports if report.need is not None or report.successes]),
+        )
+
+
+class AskColumns(NamedTuple):
+    terms: str | None
+    ids: str
+    keys: list[str]
+    term_numbers: str
+    numbers: str
+    amounts: str
+    requests: str
+    choices: str
+    costs: str
+
+
 class LimitsArguments(msgspec.Struct):
-    """The arguments of run_limits(). The three arrays, as text, have an entry for each gate that each request needs."""
+    """The arguments of run_limits()."""
 
-    reports: str | None = None
-    asks: str | None = None
-    requests: str | None = None
-    choices: str | None = None
-    costs: str | None = None
+    reports: ReportColumns | None = None
+    asks: AskColumns | None = None
     errands: str | None = None
-
-
-NO_ARGUMENTS = LimitsArguments()
 
 
 class Grant(msgspec.Struct):
@@ -115,6 +145,7 @@ class Grant(msgspec.Struct):
 
 
 read_grants = msgspec.json.Decoder(list[Grant]).decode
+read_advances = msgspec.json.Decoder(dict[int, int]).decode
 read_states = msgspec.json.Decoder(dict[int, GateState]).decode
 _encode = msgspec.json.Encoder().encode
 

@@ -55,7 +55,9 @@ class Pipeline:
             self._depth = depth
         if depth == len(layers):
             return self._handler(job)
-        while end < len(layers) and isinstance(layer := layers[end], Guard) and layer.joins_others:
+        for layer in layers[depth:]:
+            if not (isinstance(layer, Guard) and layer.joins_others):
+                break
             end += 1
         if end > depth:
             return self._pass_guards(depth, end, job)

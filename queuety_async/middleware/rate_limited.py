@@ -1,12 +1,18 @@
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache
 
 from ..core.checks import Duration, cost_of, flag_of, key_of, seconds_of, whole_number
 from ..core.gates import Gate, Holder, Slot, Wait
 from ..core.job import Job
 from ..limits.guard import Guard
 from .slow_down import slow_down_in
+
+
+@lru_cache(16_384)
+def _gate(key: str, limit: int, window: float, adaptive: bool) -> Gate:
+    """There is often a key for each tenant."""
+    return Gate("RateLimited", key, limit=limit, window=window, adaptive=adaptive)
 
 
 class RateLimitExceeded(Wait):
@@ -40,7 +46,7 @@ class RateLimited(Guard):
         self.waits = not spend_attempt
 
     def gate(self, job: Job | None) -> Gate:
-        return Gate.cached("RateLimited", self.key_for(job), limit=self.max, window=self.window, adaptive=self.adaptive)
+        return _gate(self.key_for(job), self.max, self.window, self.adaptive)
 
     def refusal(self, slot: Slot, holder: Holder) -> Exception:
         return RateLimitExceeded(slot.gate, spend_attempt=self.spend_attempt)
@@ -48,7 +54,7 @@ class RateLimited(Guard):
     def admitted(self, slot: Slot, holder: Holder) -> None:
         # The window opens when the handler starts, not when the slot was granted, so that no delay between
         # the two can bunch starts together. If it never starts, the slot goes back uncounted.
-        holder.on_start(partial(slot.release, count=True))
+        holder.on_start(slot.count)
 
     def ended(self, slot: Slot, holder: Holder, error: BaseException | None) -> None:
         if not (self.adaptive and holder.started):

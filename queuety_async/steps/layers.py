@@ -17,9 +17,9 @@ from ..core.gates import Gate, Slot, Wait
 from ..core.job import Job, Middleware
 from ..limits.callers import Callers
 from ..limits.guard import Guard
-from ..limits.limiter import Need
 from ..limits.lines import Line, needs_of
 from ..limits.owner import Owner
+from ..limits.requests import Need
 from ..middleware.pipeline import Pipeline
 from ..worker.run import Run, Suspend
 from ..worker.threads import outlast
@@ -42,7 +42,8 @@ class StepOwner(Owner):
         self._result: Any = _NO_RESULT
         self._error: BaseException | None = None
         self._callers: Callers | None = None  # Once it has waited in place, these grant its room, and not the worker.
-        self.limiter, self.priority, self.prepaid = run.limiter, run.priority, run.prepaid
+        super().__init__(run.limiter, run.priority)
+        self.prepaid = run.prepaid
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._run, name)

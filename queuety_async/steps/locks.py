@@ -37,7 +37,9 @@ async def keep_locks(run: Run) -> None:
         gates = [gate for id, gate in exclusive_gates(run).items() if id not in run.kept_locks]
         if not gates:
             return
-        locks = [msgspec.structs.replace(Definition.of(gate), expires=None) for gate in gates]
+        for gate in gates:
+            run.limiter.ask_afresh(gate.id)  # The run's release will not free the lock, so nobody may take it over.
+        locks = [msgspec.structs.replace(Definition.of(gate), expires=None, amount=1) for gate in gates]
         try:
             await run.services.client.db.fetch("keep_locks", run.id, run.claim, to_json(locks))
         except DatabaseError:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..core.errors import Defer
-from ..limits.limiter import Need
+from ..limits.requests import Need
 from ..worker.run import Run, Suspend
 from .locks import keep_locks
 

@@ -6,15 +6,15 @@ import asyncio
 from collections.abc import Sequence
 from time import monotonic
 
-from ..core.gates import Gate, GateState, Slot
+from ..core.gates import FREE, Gate, GateState, Slot
 from ..limits.callers import Callers
-from ..limits.limiter import Limiter, Need, Refusal
+from ..limits.limiter import Limiter
+from ..limits.requests import Need
 
 
 class _PassingLimiter(Limiter):
-    def request(self, needs: Sequence[Need], priority: int) -> asyncio.Future[list[Slot] | Refusal]:
-        self._grant(needs, future := self._new_future(), monotonic())
-        return future
+    def request(self, needs: Sequence[Need], priority: int, job_class: str | None = None) -> list[Slot]:
+        return [Slot(gate, FREE, cost, monotonic()) for gate, cost in needs]
 
     def look(self, gate: Gate) -> asyncio.Future[GateState]:
         (future := self._new_future()).set_result(GateState())

@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -67,8 +67,9 @@ class Executor:
         self._loop = asyncio.get_running_loop()
         self._execute_in_scope = sentry.with_scopes(self._execute)
 
-    def new_run(self, job: Claimed, claimed_at: float) -> Run:
-        return Run(job, self._services, claimed_at)
+    def new_runs(self, jobs: Iterable[Claimed]) -> list[Run]:
+        services, now = self._services, monotonic()
+        return [Run(job, services, now) for job in jobs]
 
     def launch(self, run: Run) -> None:
         run.task = self._loop.create_task(self._execute_in_scope(run), context=self._settings.context.copy())

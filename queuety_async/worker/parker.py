@@ -11,8 +11,9 @@ from ..core.job import Middleware, registry
 from ..core.layers import layers_of
 from ..core.payload import decode
 from ..limits.guard import Guard
-from ..limits.limiter import Limiter, Need
+from ..limits.limiter import Limiter
 from ..limits.lines import Line, line_of, merge
+from ..limits.requests import Need
 from .outcome import Outcome
 from .run import Run
 

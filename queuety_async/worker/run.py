@@ -62,32 +62,46 @@ class Suspend(Defer):
 class Run(Owner):
     """Implements `JobContext`, where its public methods are described."""
 
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "asked_for_lock",
+        "attempt",
+        "claim",
+        "claimed_at",
+        "deadline",
+        "details",
+        "id",
+        "interruptions",
+        "is_interruptible",
+        "is_ordered",
+        "job",
+        "journal",
+        "layers",
+        "locks",
+        "max_attempts",
+        "name",
+        "payload",
+        "queue",
+        "result",
+        "services",
+        "task",
+        "tenant",
+        "time_limits",
+        "waited",
+    )  # fmt: skip
+
     # Most runs never set these, so they cost nothing until then.
-    details = NO_DETAILS
-    job: Job | None = None
-    layers: Sequence[Middleware] = ()
-    result: Any = None
     stopped_by: str | None = None
     completing = False
     """Whether the handler has called `complete`."""
-    locks: tuple[Slot, ...] = ()
-    asked_for_lock = False
     threads: set[object] | None = None
-    time_limits: tuple[TimeLimit, ...] = ()
-    failure_callbacks: tuple[Callable[[BaseException], Awaitable[object]], ...] = ()
-    journal: Any = None
-    """The steps package keeps its record of this run here."""
     kept_locks: frozenset[int] = frozenset()
     """The ids of the gates that the job itself holds, since it was suspended while it held them."""
     steps_with_locks = 0
     """How many of its steps hold locks of their own just now."""
     is_being_buried = False
-
-    # The executor sets these. While the run is interruptible, an interruption cancels its task.
-    task: asyncio.Task[None] | None = None
-    deadline = math.inf
-    is_interruptible = False
-    interruptions: tuple[Exception, ...] = ()
+    failure_callbacks: tuple[Callable[[BaseException], Awaitable[object]], ...] = ()
     interrupted_at: float | None = None
 
     def __init__(self, job: Claimed, services: Services, claimed_at: float) -> None:
@@ -96,7 +110,7 @@ class Run(Owner):
             self.claim,
             self.name,
             self.queue,
-            self.priority,
+            priority,
             self.tenant,
             self.payload,
             self.attempt,
@@ -105,13 +119,25 @@ class Run(Owner):
             self.is_ordered,
             details,
         ) = job
-        self._services = services
-        self.limiter = services.limiter
+        Owner.__init__(self, services.limiter, priority)
+        self.services = services
         self.claimed_at = claimed_at
-        if details is not None:
-            self.details = read_details(details)
-            if self.details.kept_locks:
-                self._take_over_kept_locks()
+        self.details = NO_DETAILS if details is None else read_details(details)
+        self.job: Job | None = None
+        self.layers: Sequence[Middleware] = ()
+        self.result: Any = None
+        self.locks: tuple[Slot, ...] = ()
+        self.asked_for_lock = False
+        self.time_limits: tuple[TimeLimit, ...] = ()
+        self.journal: Any = None
+        """The steps package keeps its record of this run here."""
+        # The executor sets these. While the run is interruptible, an interruption cancels its task.
+        self.task: asyncio.Task[None] | None = None
+        self.deadline = math.inf
+        self.is_interruptible = False
+        self.interruptions: tuple[Exception, ...] = ()
+        if details is not None and self.details.kept_locks:
+            self._take_over_kept_locks()
 
     def _take_over_kept_locks(self) -> None:
         """Its layers find these slots at hand, and so do not ask for them."""
@@ -126,12 +152,12 @@ class Run(Owner):
         return f"{self.name} #{self.id} (attempt {self.attempt})"
 
     @property
-    def app(self) -> App:
-        return self._services.app
+    def job_class(self) -> str:
+        return self.name
 
     @property
-    def services(self) -> Services:
-        return self._services
+    def app(self) -> App:
+        return self.services.app
 
     @property
     def may_be_skipped(self) -> bool:
@@ -190,15 +216,15 @@ class Run(Owner):
             "total": None if total is None else float(total),
             "message": None if message is None else printable(str(message)),
         }
-        self._services.note_progress(self, report)
+        self.services.note_progress(self, report)
 
     async def complete(self, connection: Any, result: Any = None) -> None:
         if self.interruptions and isinstance(self.interruptions[0], Suspend):
             raise Superseded(f"{self} has been suspended, so its transaction must not commit")
         text = None if result is None else encode_value(result, result_type(registry[self.name]))
         self.completing = True
-        client, locks = self._services.client, [slot.gate.id for slot in self.held_locks()]
-        arguments = self.id, self.claim, text, self._services.session.id, locks
+        client, locks = self.services.client, [slot.gate.id for slot in self.held_locks()]
+        arguments = self.id, self.claim, text, self.services.session.id, locks
         completed, transaction = await callers.fetch_row(
             connection, client.db.sql["complete"], *arguments, needs_transaction=True
         )
@@ -209,14 +235,14 @@ class Run(Owner):
     def complete_sync(self, connection: Any, result: Any = None) -> None:
         refuse_on_loop("complete_sync()", "await current_job().complete(…)")
         callers.check_blocking(connection)
-        Call(self._services.threads.loop, partial(self.complete, connection, result)).wait()
+        Call(self.services.threads.loop, partial(self.complete, connection, result)).wait()
 
     def check_cancelled(self) -> None:
         if self.interruptions or self.is_over or self.timeout_error:
             raise asyncio.CancelledError
 
     def for_this_thread(self) -> JobContext:
-        pool = self._services.threads
+        pool = self.services.threads
         # In a forked child, the loop would never answer.
         is_direct = running_loop() is pool.loop or os.getpid() != pool.pid
         return self if is_direct else cast(JobContext, ThreadView(self, pool.loop))
@@ -242,7 +268,7 @@ class Run(Owner):
             future: asyncio.Future[Slot] = asyncio.Future()
             future.set_result(Slot(gate, FREE))
             return future
-        return self._services.locks.take(self, gate)
+        return self.services.locks.take(self, gate)
 
     def cost_is_over_override(self, message: str) -> Exception:
         return Defer(OVERRIDE_PAUSE, message)
@@ -257,7 +283,7 @@ class Run(Owner):
 
     async def call_handler(self, job: Job) -> Any:
         if self.slots or self.locks or self.prepaid or self.is_ordered:
-            if not self._services.session.is_freshly_trusted or (self.prepaid and self.prepaid.not_before):
+            if not self.services.session.is_freshly_trusted or (self.prepaid and self.prepaid.not_before):
                 await self.confirm_grants()
             if self.details.expires_in is not None and self.has_expired:
                 raise Skip(EXPIRED)
@@ -266,7 +292,7 @@ class Run(Owner):
         else:
             self.started = True
         try:
-            self.result = result = await (self._services.threads.call(job.handle) if job.__blocking__ else job.handle())
+            self.result = result = await (self.services.threads.call(job.handle) if job.__blocking__ else job.handle())
         finally:
             # What excludes other jobs must last for as long as any of this job's code runs.
             if self.threads is not None and (self.is_ordered or self.held_locks()):
@@ -276,7 +302,7 @@ class Run(Owner):
     async def confirm_grants(self) -> None:
         """After a freeze or a lost connection, what was granted may have gone to others. A heartbeat will tell."""
         await self.wait_until_allowed()
-        session = self._services.session
+        session = self.services.session
         while not session.is_freshly_trusted:
             if not session.is_trusted:
                 raise Return("its worker may have been given up for dead, and its limits and locks with it")

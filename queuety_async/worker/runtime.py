@@ -144,6 +144,8 @@ class Runtime:
                 limiter.errands.shortened.extend(msgspec.json.decode(message.data))
             case "gates":
                 limiter.errands.sweep = True
+            case "changed":
+                limiter.ask_afresh(msgspec.json.decode(message.data))
             case "cancelled":
                 self._interrupter.check_soon()
             case "left":
@@ -199,6 +201,7 @@ class Runtime:
         """What a statement still under way claims is never started, and goes back."""
         self.exchange.claimer.stop()
         self.slots.close()
+        self.exchange.limiter.advances.close()
 
     async def leave(self) -> None:
         await self._halt()

@@ -29,7 +29,7 @@ MAX_AHEAD_BYTES = 4_000_000
 class Runner(Protocol):
     concurrency: int
 
-    def new_run(self, job: Claimed, claimed_at: float) -> Run: ...
+    def new_runs(self, jobs: Iterable[Claimed]) -> list[Run]: ...
     def launch(self, run: Run) -> None: ...
     def park_backlog(self, runs: list[Run]) -> list[Run]: ...
     def give_back(self, run: Run, reason: str) -> None: ...
@@ -62,8 +62,7 @@ class Slots:
 
     def fill(self, jobs: Iterable[Claimed], prepaid: dict[int, Prepaid], *, was_wanted: int) -> list[Run]:
         """Start claimed jobs, or keep them ready. Those that already hold room at their limits go first."""
-        now, new_run = monotonic(), self.runner.new_run
-        runs = [new_run(job, now) for job in jobs]
+        runs = self.runner.new_runs(jobs)
         if was_wanted:
             self._plan_ahead(runs, is_backlog=2 * len(runs) >= was_wanted)
         for run in runs if prepaid else ():

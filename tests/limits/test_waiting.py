@@ -254,7 +254,8 @@ async def test_checking_many_lines_after_a_deploy_does_not_hold_other_limits_up(
     await app.dispatch_many([Limited(n) for n in range(1500)] * 2)
     async with app.worker():
         await has_counts(app, completed=1500, waiting=1500)
-    await app.dispatch_many([Limited("api")] * 1000, queue="api")
+    await app.dispatch_many([Limited("api")] * 3000, queue="api")
+    state.work = lambda job: asyncio.sleep(0.005)
     checked = "FROM queuety.jobs WHERE queue = 'default' AND claims > 1"
     async with app.worker():
         await eventually(lambda: sql(app, f"SELECT {checked} HAVING count(*) >= 1500"))

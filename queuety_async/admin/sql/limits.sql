@@ -108,7 +108,7 @@ BEGIN
     SELECT (g).* INTO before FROM queuety.find_gate(gate);
     IF NOT FOUND THEN
         SELECT gate, of_kind, of_key, of_span INTO need.id, need.kind, need.key, need.span;
-        PERFORM queuety.hold(me, ARRAY[need], NULL);
+        PERFORM queuety.hold(me, ARRAY[need]);
     END IF;
     UPDATE queuety.gates
     SET override = most, paced_until = CASE WHEN paced_until > me.clock THEN me.clock ELSE paced_until END,
@@ -116,7 +116,7 @@ BEGIN
                     THEN least(coalesce(most, capacity), CASE WHEN memory IS NOT NULL THEN rate END) END
     WHERE id = gate;
     DELETE FROM queuety.gates g WHERE id = gate AND capacity IS NULL AND queuety.is_idle(g, 'infinity');
-    PERFORM queuety.wake_gates(ARRAY[gate]);
+    PERFORM queuety.wake_gates(ARRAY[gate]), queuety.notify('workers', 'changed', gate::text);
     RETURN before.override;
 END $$;
 

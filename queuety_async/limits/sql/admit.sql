@@ -37,64 +37,90 @@ BEGIN
     END LOOP;
 END $$;
 
--- What newcomers of one priority ask of one gate. Entries for the same gate have the same `number`.
+-- What newcomers of one priority ask of one gate. Asks at the same gate have the same `number`, which is the position of
+-- the first, and the same `amount`, which is their total. `cost` is that of the first newcomer.
 CREATE TYPE queuety.ask AS (
     id bigint, kind text, key text, capacity int, span float8, decay float8, expires float8, policy jsonb,
-    number int, priority int, cost int
+    amount bigint, number int, priority int, cost int, wants_advance boolean
 );
 
 -- A newcomer gets no room ahead of a line of its priority, unless that is shelved and this process cannot run it.
 -- A throttle that has no row has counted nothing, and admits everyone.
-CREATE FUNCTION queuety.rooms_for_newcomers(me queuety.process, asks queuety.ask[]) RETURNS bigint[]
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT CASE WHEN (g).waiting >= a.priority THEN -1
-                    WHEN (g).has_shelved AND (
-                        SELECT true FROM queuety.lines l WHERE l.gate = a.id AND l.state = 'shelved'
-                          AND l.priority >= a.priority AND queuety.can_run(me, l) LIMIT 1) THEN -1
-                    WHEN address IS NULL AND a.decay IS NOT NULL THEN 1000000000000
-                    ELSE queuety.room(g, a.capacity, a.cost, me.clock) END
-        FROM unnest(asks) a LEFT JOIN LATERAL queuety.find_gate(a.id) ON true);
-END $$;
-
-CREATE FUNCTION queuety.need_of(a queuety.ask) RETURNS queuety.need LANGUAGE sql IMMUTABLE AS $$
-    SELECT (a.id, a.kind, a.key, a.capacity, a.span, a.decay, a.expires, a.policy)::queuety.need
-$$;
-
--- Admits newcomers. Each need has an entry in `requests`, `choices` (the position of its ask) and `costs`.
--- The answer is that of allot().
-CREATE FUNCTION queuety.admit(
-    me queuety.process, asks queuety.ask[], requests int[], choices int[], costs int[], OUT refusals int[]
+CREATE FUNCTION queuety.rooms_for_newcomers(
+    me queuety.process, asks queuety.ask[], OUT rooms bigint[], OUT all_fit boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    numbers int[];
-    paced queuety.need[];
-    rooms bigint[];
+    clock float8 := me.clock;
 BEGIN
-    SELECT array_agg(number), array_agg(queuety.need_of(asks[number]))
-           FILTER (WHERE policy IS NOT NULL AND a.number = a.ordinality)
-    INTO numbers, paced FROM unnest(asks) WITH ORDINALITY a;
+    SELECT array_agg(room), bool_and(amount <= room) INTO rooms, all_fit FROM (
+        SELECT a.amount, coalesce((
+            SELECT CASE WHEN g.waiting >= a.priority THEN -1
+                        WHEN g.has_shelved AND (
+                            SELECT true FROM queuety.lines l WHERE l.gate = a.id AND l.state = 'shelved'
+                              AND l.priority >= a.priority AND queuety.can_run(me, l) LIMIT 1) THEN -1
+                        ELSE queuety.room(g, a.capacity, a.cost, clock) END
+            FROM queuety.gates g WHERE g.id = a.id ORDER BY version DESC LIMIT 1),
+            CASE WHEN a.decay IS NULL THEN a.capacity END, 1000000000000) AS room
+        FROM unnest(asks) a OFFSET 0) each;
+END $$;
+
+CREATE FUNCTION queuety.need_of(a queuety.ask, amount bigint) RETURNS queuety.need LANGUAGE sql IMMUTABLE AS $$
+    SELECT (a.id, a.kind, a.key, a.capacity, a.span, a.decay, a.expires, a.policy, amount)::queuety.need
+$$;
+
+-- What a busy process is granted beyond the amount that it needs, for its next jobs; see limits/advances.py. It is a
+-- small share of the room that is left, so a gate that is nearly full gives none.
+CREATE FUNCTION queuety.advance_on(amount bigint, room bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$ SELECT least(32 * amount, (room - amount) / 32) $$;
+
+-- Admits newcomers. If all fit, it returns the advance that it granted for each ask. Otherwise it returns the
+-- refusals, as allot() does.
+CREATE FUNCTION queuety.admit(
+    me queuety.process, asks queuety.ask[], given queuety.ask_columns, OUT refusals int[], OUT advances text
+) LANGUAGE plpgsql AS $$
+DECLARE
+    room record;
+    rooms bigint[];
+    needs queuety.need[];
+BEGIN
     -- A gate with a policy needs its row before it can tell its room.
-    IF paced IS NOT NULL THEN
-        PERFORM queuety.hold(me, paced, NULL);
-    END IF;
+    PERFORM queuety.hold(me, array_agg(queuety.need_of(a, 0)))
+    FROM (SELECT DISTINCT ON (id) a FROM unnest(asks) a WHERE policy IS NOT NULL) paced;
 
     -- What time has freed is only worked out if somebody would otherwise be refused.
-    FOR round IN 1..2 LOOP
-        rooms := queuety.rooms_for_newcomers(me, asks);
-        SELECT queuety.allot(requests, array_agg(numbers[choice]), costs, array_agg(rooms[choice]), 0)
-        INTO refusals FROM unnest(choices) choice;
-        EXIT WHEN round = 2 OR 0 = ALL (refusals);
-        EXIT WHEN NOT queuety.refresh_gates(ARRAY(SELECT id FROM unnest(asks)), me.clock);
-    END LOOP;
+    room := queuety.rooms_for_newcomers(me, asks);
+    IF NOT room.all_fit AND queuety.refresh_gates(ARRAY(SELECT id FROM unnest(asks)), me.clock) THEN
+        room := queuety.rooms_for_newcomers(me, asks);
+    END IF;
+    rooms := room.rooms;
+    IF NOT room.all_fit THEN
+        refusals := queuety.admit_some(
+            me, asks, rooms, given.requests::int[], given.choices::int[], given.costs::int[]);
+        RETURN;
+    END IF;
+    SELECT array_agg((id, kind, key, capacity, span, decay, expires, policy, amount + advance)::queuety.need),
+           json_object_agg(id, advance) FILTER (WHERE advance > 0)
+    INTO needs, advances
+    FROM (SELECT *, CASE WHEN wants_advance THEN queuety.advance_on(amount, rooms[number]) ELSE 0 END AS advance
+          FROM unnest(asks) WITH ORDINALITY WHERE number = ordinality) firsts;
+    PERFORM queuety.hold(me, needs);
+END $$;
 
-    PERFORM queuety.hold(me, array_agg(queuety.need_of(a)), array_agg(amount))
+-- Admits those who fit these rooms. Each need has an entry in `requests`, `choices` (its ask) and `costs`.
+CREATE FUNCTION queuety.admit_some(
+    me queuety.process, asks queuety.ask[], rooms bigint[], requests int[], choices int[], costs int[],
+    OUT refusals int[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    numbers int[] := ARRAY(SELECT number FROM unnest(asks));
+BEGIN
+    SELECT queuety.allot(requests, array_agg(numbers[choice]), costs, array_agg(rooms[choice]), 0)
+    INTO refusals FROM unnest(choices) choice;
+    PERFORM queuety.hold(me, array_agg(queuety.need_of(a, amount)))
     FROM (SELECT asks[numbers[choice]] AS a, amount FROM (
               SELECT min(choice) AS choice, sum(cost) AS amount
               FROM (SELECT unnest(requests) AS request, unnest(choices) AS choice, unnest(costs) AS cost) needs
-              WHERE refusals[request] = 0 GROUP BY numbers[choice]) totals OFFSET 0) granted
-    HAVING count(*) > 0;
+              WHERE refusals[request] = 0 GROUP BY numbers[choice]) totals OFFSET 0) granted;
 END $$;
 
 -- What a process may need to know of gates that refused it, or that it asked about.

@@ -19,17 +19,21 @@ END $$;
 
 -- After a statement that got no answer, a caller reports on all that it knows itself to hold. This adds reports that
 -- give back the rest.
-CREATE FUNCTION queuety.with_unknown_holds(caller bigint, reports text) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT (coalesce(reports, '[]')::jsonb || coalesce(jsonb_agg(jsonb_build_object('id', id, 'held', 0)), '[]'))::text
-    FROM (SELECT unnest(queuety.gates_held_by(caller))
-          EXCEPT SELECT id FROM json_to_recordset(reports::json) r(id bigint)) unknown(id)
-$$;
+CREATE FUNCTION queuety.with_unknown_holds(caller bigint, INOUT reports queuety.report_columns) LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT array_agg(id), array_agg(held), array_agg(counted), array_agg(counted_at)
+    INTO reports.ids, reports.levels, reports.counts, reports.times
+    FROM (SELECT * FROM unnest(queuety.read_reports(reports))
+          UNION ALL SELECT id, 0, 0, NULL FROM (
+              SELECT unnest(queuety.gates_held_by(caller)) EXCEPT SELECT unnest(reports.ids::bigint[])) unknown(id)) r;
+END $$;
 
 -- It commits before it answers, so that a process that is slow to read holds no lock.
 CREATE PROCEDURE queuety.call_limits(
-    caller bigint, generation int, reports text, asks text, requests text, choices text, costs text, errands text,
-    INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT gates text DEFAULT NULL,
-    INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL, INOUT lease_is_new boolean DEFAULT NULL
+    caller bigint, generation int, reports queuety.report_columns, asks queuety.ask_columns, errands text,
+    INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT advances text DEFAULT NULL,
+    INOUT gates text DEFAULT NULL, INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL,
+    INOUT lease_is_new boolean DEFAULT NULL
 ) LANGUAGE plpgsql AS $$
 DECLARE
     me queuety.process;
@@ -48,8 +52,8 @@ BEGIN
     END IF;
     me := (caller, '{}', NULL, ARRAY(SELECT queue FROM queuety.paused), 1000, 0, 0, queuety.seconds(clock_timestamp()));
     first_wake := (SELECT min(wake_at) FROM queuety.gates);
-    SELECT a.clock, a.refusals, a.gates, a.grants INTO clock, refusals, gates, grants
-    FROM queuety.run_limits(me, reports, asks, requests, choices, costs, errands) a;
+    SELECT a.clock, a.refusals, a.advances, a.gates, a.grants INTO clock, refusals, advances, gates, grants
+    FROM queuety.run_limits(me, reports, asks, errands) a;
     -- Workers set their alarms by the first gate that is due, and otherwise only look once a second.
     IF grants IS NOT NULL AND (SELECT min(wake_at) FROM queuety.gates) < least(first_wake, clock + 1) THEN
         PERFORM queuety.notify('workers', 'gates');

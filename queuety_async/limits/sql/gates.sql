@@ -6,16 +6,14 @@ CREATE TYPE queuety.process AS (
     id bigint, names text[], served text[], paused text[], slots int, suspects int, lead float8, clock float8
 );
 
--- A gate's definition, as a request gives it.
+-- A gate's definition, as a request gives it, and the amount of its room that is needed.
 CREATE TYPE queuety.need AS (
-    id bigint, kind text, key text, capacity int, span float8, decay float8, expires float8, policy jsonb
+    id bigint, kind text, key text, capacity int, span float8, decay float8, expires float8, policy jsonb, amount bigint
 );
 
--- What has happened at a gate in one process. `held` is a level and not a change, so a report can be sent again.
-CREATE TYPE queuety.report AS (
-    id bigint, held bigint, counted bigint, counted_at float8, successes int, failures int,
-    close_for float8, back_off float8, longest_pause float8, need json
-);
+-- What a process now holds at a gate, and what it has counted there. `held` is a level and not a change, so a report
+-- can be sent again. `counted_at` is by the process's own clock.
+CREATE TYPE queuety.report AS (id bigint, held bigint, counted bigint, counted_at float8);
 
 -- Gates and their lines change only under these locks. There are 64, however many keys there are. A transaction
 -- waits for them once, in order, so they cannot deadlock. Without ids, it takes them all.
@@ -60,36 +58,42 @@ CREATE FUNCTION queuety.opens_at(g queuety.gates, clock float8) RETURNS float8 L
 $$;
 
 -- Adds to what a process holds at each of these distinct gates, and stores their definitions.
--- With amounts of 0, it only makes sure that they have rows.
-CREATE FUNCTION queuety.hold(me queuety.process, needs queuety.need[], amounts bigint[])
-RETURNS void LANGUAGE plpgsql AS $$
+-- Where a need has no amount, it only makes sure that the gate has a row.
+CREATE FUNCTION queuety.hold(me queuety.process, needs queuety.need[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     holder text := me.id;
+    clock float8 := me.clock;
 BEGIN
     WITH wanted AS MATERIALIZED (
-        SELECT (n).*, coalesce(amount, 0) AS amount, ceil((me.clock + (n).expires) * 1000)::bigint AS expiry,
-               CASE WHEN (n).policy ->> 'name' = 'adaptive' THEN (n).capacity END AS top_rate,
-               (SELECT address FROM queuety.find_gate((n).id)) AS address
-        FROM (SELECT unnest(needs) AS n, unnest(amounts) AS amount) given
+        SELECT id, kind, key, capacity, span, decay, expires, policy, coalesce(amount, 0) AS amount,
+               ceil((clock + expires) * 1000)::bigint AS expiry,
+               CASE WHEN policy ->> 'name' = 'adaptive' THEN capacity END AS top_rate,
+               (SELECT address FROM queuety.find_gate(n.id)) AS address
+        FROM unnest(needs) n
     ), changed AS (
         UPDATE queuety.gates g
-        SET version = greatest(g.version, floor(me.clock)), capacity = w.capacity, decay = w.decay, expires = w.expires,
+        SET version = greatest(g.version, floor(clock)), capacity = w.capacity, decay = w.decay, expires = w.expires,
             policy = w.policy, held = g.held + amount,
-            holders = CASE WHEN amount = 0 THEN g.holders ELSE g.holders || jsonb_build_object(
-                holder, jsonb_build_array(coalesce((g.holders -> holder ->> 0)::bigint, 0) + amount, expiry)) END,
+            holders = CASE WHEN amount = 0 THEN g.holders ELSE g.holders || queuety.holding(
+                holder, coalesce((g.holders -> holder -> 0)::bigint, 0) + amount, expiry) END,
             rate = CASE WHEN top_rate IS NOT NULL
                         THEN least(coalesce(g.rate, (g.memory ->> 'base')::float8), coalesce(g.override, top_rate)) END,
-            paced_until = CASE WHEN top_rate IS NOT NULL THEN greatest(g.paced_until, me.clock - queuety.pacing_slack())
+            paced_until = CASE WHEN top_rate IS NOT NULL THEN greatest(g.paced_until, clock - queuety.pacing_slack())
                                                               + amount * g.span / coalesce(g.rate, top_rate) END
-        FROM wanted w WHERE g.ctid = w.address
+        FROM wanted w WHERE g.ctid = w.address AND w.address IS NOT NULL
     )
     INSERT INTO queuety.gates (
         id, version, kind, key, capacity, span, decay, expires, policy, rate, paced_until, held, holders)
-    SELECT id, floor(me.clock), kind, key, capacity, span, decay, expires, policy, top_rate,
-           me.clock + amount * span / top_rate, amount,
-           CASE WHEN amount = 0 THEN '{}' ELSE jsonb_build_object(holder, jsonb_build_array(amount, expiry)) END
+    SELECT id, floor(clock), kind, key, capacity, span, decay, expires, policy, top_rate,
+           clock + amount * span / top_rate, amount,
+           CASE WHEN amount = 0 THEN '{}' ELSE queuety.holding(holder, amount, expiry) END
     FROM wanted WHERE address IS NULL;
 END $$;
+
+-- One entry of a gate's `holders`. Parsing it costs half of what the functions that build JSON do.
+CREATE FUNCTION queuety.holding(holder text, amount bigint, expiry bigint) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT ('{"' || holder || '":[' || amount::text || ',' || coalesce(expiry::text, 'null') || ']}')::jsonb
+$$;
 
 -- Applies one holder's reports, and returns the gates among them that have waiters. A lock that is free needs no row.
 CREATE FUNCTION queuety.apply_reports(reporter bigint, reports queuety.report[], clock float8, OUT contended bigint[])
@@ -98,14 +102,15 @@ DECLARE
     name text := reporter;
 BEGIN
     WITH found AS MATERIALIZED (
-        SELECT r.id, r.counted_at, r.held AS level, address, (g).waiting, clock + (g).span AS expires_at,
-               r.held - coalesce(((g).holders -> name ->> 0)::bigint, 0) AS change,
-               CASE WHEN (g).span IS NULL THEN 0 ELSE coalesce(r.counted, 0) END AS charge,
-               r.held = 0 AND (g).holders - name = '{}' AND NOT (g).has_shelved AND num_nonnulls(
-                   (g).span, (g).decay, (g).override, (g).waiting, (g).closed_until) = 0 AS is_unused
-        FROM unnest(reports) r, queuety.find_gate(r.id)
+        SELECT r.id, r.counted_at, r.held AS level, g.* FROM unnest(reports) r, LATERAL (
+            SELECT ctid AS address, waiting, clock + span AS expires_at,
+                   r.held - coalesce((holders -> name -> 0)::bigint, 0) AS change,
+                   CASE WHEN span IS NULL THEN 0 ELSE r.counted END AS charge,
+                   r.held = 0 AND NOT has_shelved AND num_nonnulls(span, decay, override, waiting, closed_until) = 0
+                       AND holders - name = '{}' AS is_unused
+            FROM queuety.gates WHERE id = r.id ORDER BY version DESC LIMIT 1) g
     ), freed AS (
-        DELETE FROM queuety.gates g USING found WHERE g.ctid = address AND is_unused
+        DELETE FROM queuety.gates WHERE ctid = ANY (ARRAY(SELECT address FROM found WHERE is_unused))
     ), charged AS (
         INSERT INTO queuety.charges SELECT id, expires_at, charge, reporter, counted_at
         FROM found WHERE charge > 0
@@ -113,8 +118,8 @@ BEGIN
         UPDATE queuety.gates g
         SET version = greatest(g.version, floor(clock)), held = g.held + change, used = g.used + charge,
             frees_at = CASE WHEN charge > 0 THEN least(g.frees_at, expires_at) ELSE g.frees_at END,
-            holders = CASE WHEN level = 0 THEN g.holders - name ELSE g.holders || jsonb_build_object(
-                name, jsonb_build_array(level, g.holders -> name -> 1)) END
+            holders = CASE WHEN level = 0 THEN g.holders - name
+                           ELSE g.holders || queuety.holding(name, level, (g.holders -> name ->> 1)::bigint) END
         FROM found WHERE g.ctid = address AND NOT is_unused AND (change <> 0 OR charge > 0)
     )
     SELECT ARRAY(SELECT id FROM found WHERE waiting IS NOT NULL) INTO contended;
@@ -166,9 +171,8 @@ BEGIN
     any_freed := any_freed OR FOUND;
 END $$;
 
-CREATE FUNCTION queuety.release_report(gate bigint, counted bigint) RETURNS queuety.report LANGUAGE sql STABLE AS $$
-    SELECT json_populate_record(NULL::queuety.report, json_build_object('id', gate, 'held', 0, 'counted', counted))
-$$;
+CREATE FUNCTION queuety.release_report(gate bigint, counted bigint) RETURNS queuety.report
+LANGUAGE sql IMMUTABLE AS $$ SELECT (gate, 0, coalesce(counted, 0), NULL)::queuety.report $$;
 
 -- Whether a gate's holders are all known to be running jobs. Only then may a job be skipped on their account.
 CREATE FUNCTION queuety.holders_are_running(g queuety.gates, clock float8) RETURNS boolean LANGUAGE sql AS $$

@@ -89,24 +89,25 @@ END $$;
 
 -- Applies what a process reports, serves the lines that this makes room for, and then admits its newcomers.
 CREATE FUNCTION queuety.run_limits(
-    me queuety.process, report_list text, ask_list text, requests text, choice_list text, costs text, errand_list text,
-    OUT clock float8, OUT refusals int[], OUT gates text, OUT grants text, OUT jobs bigint[], OUT suspects int
+    me queuety.process, reported queuety.report_columns, asked queuety.ask_columns, errand_list text,
+    OUT clock float8, OUT refusals int[], OUT advances text, OUT gates text, OUT grants text, OUT jobs bigint[],
+    OUT suspects int
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    reports queuety.report[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.report, report_list::json));
-    asks queuety.ask[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.ask, ask_list::json));
-    choices int[] := choice_list::int[];
     e queuety.errands := json_populate_record(NULL::queuety.errands, errand_list::json);
-    locked record := queuety.lock_for(
-        me, ARRAY(SELECT id FROM unnest(reports) UNION ALL SELECT id FROM unnest(asks)), e);
+    locked record := queuety.lock_for(me, coalesce(reported.ids::bigint[], '{}') || asked.ids::bigint[], e);
     to_serve bigint[] := locked.to_serve;
+    ids bigint[];
+    choices int[];
 BEGIN
     clock := queuety.seconds(clock_timestamp());
     me.clock := clock;
     suspects := me.suspects;
-    IF report_list IS NOT NULL THEN
-        PERFORM queuety.learn(me, reports);
-        to_serve := to_serve || queuety.apply_reports(me.id, reports, clock);
+    IF reported.lessons IS NOT NULL THEN
+        PERFORM queuety.learn(me, reported.lessons::json);
+    END IF;
+    IF reported.ids IS NOT NULL THEN
+        to_serve := to_serve || queuety.apply_reports(me.id, queuety.read_reports(reported), clock);
     END IF;
     IF errand_list IS NOT NULL THEN
         to_serve := to_serve || queuety.run_errands(me, e, locked.offered);
@@ -115,11 +116,13 @@ BEGIN
         SELECT s.grants, s.jobs, s.suspects INTO grants, jobs, suspects
         FROM queuety.serve(me, ARRAY(SELECT DISTINCT unnest(to_serve))) s;
     END IF;
-    IF ask_list IS NOT NULL THEN
-        refusals := queuety.admit(me, asks, requests::int[], choices, costs::int[]);
+    IF asked.ids IS NOT NULL THEN
+        SELECT a.refusals, a.advances INTO refusals, advances FROM queuety.admit(me, queuety.read_asks(asked), asked) a;
     END IF;
-    IF e.looks IS NOT NULL OR 0 <> ANY (refusals) THEN
-        gates := queuety.describe_gates(e.looks || ARRAY(
-            SELECT asks[choice].id FROM (SELECT DISTINCT choices[unnest(refusals)] AS choice) refusing), clock);
+    IF e.looks IS NOT NULL OR refusals IS NOT NULL THEN
+        ids := asked.ids::bigint[];
+        choices := asked.choices::int[];
+        gates := queuety.describe_gates(
+            e.looks || ARRAY(SELECT ids[choices[refusal]] FROM unnest(refusals) refusal WHERE refusal > 0), clock);
     END IF;
 END $$;

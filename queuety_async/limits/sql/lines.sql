@@ -39,19 +39,20 @@ CREATE FUNCTION queuety.first_job_of(l queuety.lines) RETURNS TABLE (id bigint, 
     ORDER BY line, id LIMIT 1
 $$;
 
--- The definition that a line has for one of its gates.
-CREATE FUNCTION queuety.need_at(l queuety.lines, at_gate bigint) RETURNS queuety.need LANGUAGE sql STABLE AS $$
-    SELECT jsonb_populate_record(NULL::queuety.need, l.needs -> (array_position(l.gates, at_gate) - 1))
+-- A need for this amount at one of a line's gates, by the definition that the line has.
+CREATE FUNCTION queuety.need_at(l queuety.lines, at_gate bigint, amount bigint) RETURNS queuety.need
+LANGUAGE sql STABLE AS $$
+    SELECT jsonb_populate_record((NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, amount)::queuety.need,
+                                 l.needs -> (array_position(l.gates, at_gate) - 1))
 $$;
 
 -- Makes sure that the gates where these lines wait have rows.
 CREATE FUNCTION queuety.open_gates_of(me queuety.process, ids bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    PERFORM queuety.hold(me, array_agg(need), NULL) FROM (
-        SELECT DISTINCT ON ((l).gate) queuety.need_at(l, (l).gate) AS need
+    PERFORM queuety.hold(me, array_agg(need)) FROM (
+        SELECT DISTINCT ON ((l).gate) queuety.need_at(l, (l).gate, 0) AS need
         FROM unnest(ids) id, queuety.find_line(id)
-        WHERE (SELECT address FROM queuety.find_gate((l).gate)) IS NULL) missing
-    HAVING count(*) > 0;
+        WHERE (SELECT address FROM queuety.find_gate((l).gate)) IS NULL) missing;
 END $$;
 
 -- Gives lines their next turns. A line goes behind its tenant's other lines at its gate, by the cost of its first job

@@ -96,7 +96,7 @@ BEGIN
     ORDER BY (l).bounces DESC LIMIT 1;
     IF FOUND THEN
         UPDATE queuety.lines SET reserved_until = me.clock + queuety.pause_after(bounces) WHERE id = chosen.id;
-        PERFORM queuety.hold(me, ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.need, chosen.needs)), NULL);
+        PERFORM queuety.hold(me, ARRAY(SELECT jsonb_populate_recordset(NULL::queuety.need, chosen.needs)));
     END IF;
 END $$;
 

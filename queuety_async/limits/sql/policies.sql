@@ -1,5 +1,11 @@
 -- Policies: how a gate changes with the successes and failures that its holders report.
 
+-- What one process has to tell a gate's policy. It gives the gate's `need` if the gate may have no row.
+CREATE TYPE queuety.lesson AS (
+    id bigint, held bigint, counted bigint, successes int, failures int,
+    close_for float8, back_off float8, longest_pause float8, need json
+);
+
 -- Closes a gate for a pause that doubles until a success resets it. A burst of failures counts once, since those that
 -- arrive while the gate is closed change nothing.
 CREATE FUNCTION queuety.back_off(INOUT g queuety.gates, first float8, longest float8, clock float8)
@@ -12,7 +18,7 @@ END $$;
 
 -- A throttle counts a streak of exceptions, which it forgets after `decay` seconds without one. Once the streak has
 -- reached its capacity it is on probation, and lets in only that many at a time until one succeeds.
-CREATE FUNCTION queuety.throttle(INOUT g queuety.gates, r queuety.report, clock float8) LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE FUNCTION queuety.throttle(INOUT g queuety.gates, r queuety.lesson, clock float8) LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     threshold int := coalesce(g.override, g.capacity);
 BEGIN
@@ -52,7 +58,7 @@ END $$;
 
 -- An adaptive limit cuts its rate at most once in a unit of time, which is its window, from 1 to 10 seconds. Then it
 -- climbs ever faster, as TCP's CUBIC does: past the rate that was refused in about 25 units, and to double in 44.
-CREATE FUNCTION queuety.adapt(INOUT g queuety.gates, r queuety.report, clock float8) LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION queuety.adapt(INOUT g queuety.gates, r queuety.lesson, clock float8) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m queuety.adaptation := jsonb_populate_record(
         (g.rate, clock - g.span, 0, 0, clock, 0)::queuety.adaptation, g.memory);
@@ -81,7 +87,7 @@ CREATE TYPE queuety.breaker AS (calls float8, failures float8, at float8, streak
 -- A circuit breaker weighs recent calls the most: they fade over its window, and as later calls outnumber them, so
 -- that a long healthy spell does not hide an outage. Calls that are still running count as not having failed, since
 -- failures tend to return first. Once open, its ceiling is one probe, and each success raises that by one.
-CREATE FUNCTION queuety.trip(INOUT g queuety.gates, r queuety.report, running bigint, clock float8)
+CREATE FUNCTION queuety.trip(INOUT g queuety.gates, r queuety.lesson, running bigint, clock float8)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     m queuety.breaker := jsonb_populate_record((0, 0, clock, 0)::queuety.breaker, g.memory);
@@ -107,20 +113,19 @@ BEGIN
     g.memory := to_jsonb(m);
 END $$;
 
--- Applies what reports say besides their levels and charges. Most say nothing that a gate has to learn.
-CREATE FUNCTION queuety.learn(me queuety.process, reports queuety.report[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Applies lessons. Most are successes, at gates that have nothing to learn from them.
+CREATE FUNCTION queuety.learn(me queuety.process, lesson_list json) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    r queuety.report;
+    lessons queuety.lesson[] := ARRAY(SELECT json_populate_recordset(NULL::queuety.lesson, lesson_list));
+    r queuety.lesson;
     gate queuety.gates;
 BEGIN
-    PERFORM queuety.hold(me, array_agg(json_populate_record(NULL::queuety.need, need)), NULL) FROM unnest(reports) given
-    WHERE CASE WHEN need IS NOT NULL THEN (SELECT address FROM queuety.find_gate(given.id)) IS NULL END
-    HAVING count(*) > 0;
+    PERFORM queuety.hold(me, array_agg(json_populate_record(NULL::queuety.need, need))) FROM unnest(lessons) given
+    WHERE CASE WHEN need IS NOT NULL THEN (SELECT address FROM queuety.find_gate(given.id)) IS NULL END;
     FOR r IN
-        SELECT given.* FROM unnest(reports) given, queuety.find_gate(given.id)
-        WHERE num_nonnulls(close_for, back_off, failures, successes, need) > 0
-          AND (num_nonnulls(close_for, back_off, failures) > 0 OR (counted > 0 AND (g).decay IS NOT NULL)
-               OR (successes > 0 AND ((g).probation OR (g).policy IS NOT NULL OR (g).pause IS NOT NULL)))
+        SELECT given.* FROM unnest(lessons) given, queuety.find_gate(given.id)
+        WHERE num_nonnulls(close_for, back_off, failures) > 0 OR (counted > 0 AND (g).decay IS NOT NULL)
+           OR (successes > 0 AND ((g).probation OR (g).policy IS NOT NULL OR (g).pause IS NOT NULL))
     LOOP
         SELECT (g).* INTO gate FROM queuety.find_gate(r.id);
         IF r.successes > 0 AND (gate.closed_until > me.clock) IS NOT true THEN
@@ -142,5 +147,8 @@ BEGIN
             rate = gate.rate, memory = gate.memory,
             closed_until = greatest(gate.closed_until, me.clock + r.close_for)
         WHERE id = gate.id AND version = gate.version;
+        IF gate.span IS NOT NULL AND gate.policy IS NULL AND num_nonnulls(r.close_for, r.back_off) > 0 THEN
+            PERFORM queuety.notify('workers', 'changed', gate.id::text);    -- They may have advances here.
+        END IF;
     END LOOP;
 END $$;

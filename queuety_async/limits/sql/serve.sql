@@ -138,15 +138,14 @@ BEGIN
         FROM unnest(granted) c, queuety.find_line(c.line), unnest((l).gates, c.costs) n(gate, cost) GROUP BY n.gate
     ), needs AS MATERIALIZED (
         -- Room that is only there thanks to early_charges() may not be used before those are gone.
-        SELECT queuety.need_at(l, t.gate) AS need, amount,
+        SELECT queuety.need_at(l, t.gate, amount) AS need,
                CASE WHEN me.lead > 0
                      AND amount > queuety.room(g, (l).capacities[array_position((l).gates, t.gate)], 1, me.clock)
                     THEN (queuety.early_charges(me, g)).gone_at END AS gone_at
         FROM totals t CROSS JOIN queuety.find_line(t.line) LEFT JOIN LATERAL queuety.find_gate(t.gate) ON true
     )
-    SELECT max(gone_at) AS not_before, array_agg(need) AS needs, array_agg(amount) AS amounts
-    INTO room FROM needs;
-    PERFORM queuety.hold(me, room.needs, room.amounts);
+    SELECT max(gone_at) AS not_before, array_agg(need) AS needs INTO room FROM needs;
+    PERFORM queuety.hold(me, room.needs);
 
     SELECT jsonb_agg(jsonb_build_object(
         'line', line, 'needs', (l).needs, 'jobs', jobs, 'costs', costs, 'not_before', room.not_before))

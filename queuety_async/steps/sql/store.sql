@@ -98,8 +98,8 @@ BEGIN
     PERFORM queuety.lock_gates(ARRAY(SELECT id FROM unnest(needs)));
     holder.id := -of_job;
     holder.clock := queuety.seconds(clock_timestamp());
-    PERFORM queuety.hold(holder, array_agg(n), array_agg(1::bigint)) FROM unnest(needs) n
-    WHERE NOT EXISTS (SELECT FROM queuety.kept_locks WHERE job = of_job AND gate = n.id) HAVING count(*) > 0;
+    PERFORM queuety.hold(holder, array_agg(n)) FROM unnest(needs) n
+    WHERE NOT EXISTS (SELECT FROM queuety.kept_locks WHERE job = of_job AND gate = n.id);
     INSERT INTO queuety.kept_locks (job, gate, kind, key) SELECT of_job, id, kind, key FROM unnest(needs)
     ON CONFLICT (job, gate) DO UPDATE SET is_over = false;
     RETURN true;

@@ -144,12 +144,13 @@ END $$;
 CREATE PROCEDURE queuety.work(
     worker int, generation int, classes text[], served text[], progress text, checkpoints queuety.checkpoints,
     finished queuety.finished_runs, requeued queuety.requeued_runs,
-    reports text, asks text, requests text, choices text, costs text, errands text,
+    reports queuety.report_columns, asks queuety.ask_columns, errands text,
     lanes text, wanted int, wanted_from_lines int, may_run_suspect boolean, look_for_suspect boolean, lead float8,
     INOUT known boolean DEFAULT NULL, INOUT refused bigint[] DEFAULT NULL, INOUT checkpoint_answer text DEFAULT NULL,
-    INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT gates text DEFAULT NULL,
-    INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL, INOUT offer text DEFAULT NULL,
-    INOUT heads text DEFAULT NULL, INOUT heads_at bigint DEFAULT NULL, INOUT runs queuety.runs DEFAULT NULL
+    INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT advances text DEFAULT NULL,
+    INOUT gates text DEFAULT NULL, INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL,
+    INOUT offer text DEFAULT NULL, INOUT heads text DEFAULT NULL, INOUT heads_at bigint DEFAULT NULL,
+    INOUT runs queuety.runs DEFAULT NULL
 ) LANGUAGE plpgsql AS $$
 DECLARE
     me queuety.process;
@@ -173,10 +174,10 @@ BEGIN
     setting := set_config('lock_timeout', '0', true);
 
     me := queuety.worker_process(worker, classes, served, wanted_from_lines, may_run_suspect::int, lead);
-    IF num_nonnulls(reports, asks, errands) > 0 THEN
-        SELECT a.clock, a.refusals, a.gates, a.grants, a.jobs, a.suspects
-        INTO clock, refusals, gates, grants, granted, me.suspects
-        FROM queuety.run_limits(me, reports, asks, requests, choices, costs, errands) a;
+    IF num_nonnulls(reports.ids, asks.ids, errands) > 0 THEN
+        SELECT a.clock, a.refusals, a.advances, a.gates, a.grants, a.jobs, a.suspects
+        INTO clock, refusals, advances, gates, grants, granted, me.suspects
+        FROM queuety.run_limits(me, reports, asks, errands) a;
         IF errands IS NOT NULL OR grants IS NOT NULL THEN
             wake_in := queuety.next_wake(worker);
             offer := queuety.first_offer(me);
