@@ -11,7 +11,7 @@ from ..core.errors import DatabaseError, Return
 from ..core.job import registry
 from ..core.logs import get_logger
 from ..core.service import Alarm, Backoff
-from ..limits.limiter import Batch, Limiter
+from ..limits.limiter import Batch, Limiter, Prepaid
 from ..postgres.batching import Batcher
 from ..postgres.connection import Connection
 from .checkpoints import Checkpoints
@@ -20,7 +20,7 @@ from .completer import Completer, Entry, parkings_of
 from .payloads import fill_in_payloads
 from .session import Session
 from .slots import Slots
-from .wire import Answer, WorkArguments, claimed_jobs, with_claim
+from .wire import Answer, WorkArguments, claimed_jobs
 
 log = get_logger("queuety_async")
 
@@ -36,7 +36,11 @@ RESYNC_AGAIN_AFTER = 1
 
 
 class Exchange:
-    """Only one round trip is under way at a time, so what the worker knows between two is all that it has."""
+    """One statement is under way at a time, so what the worker knows between two is all that it has.
+
+    Under load, claims from the lanes go on beside those statements, so that the server uses two cores and neither it
+    nor the worker waits for the other. They are let finish before anything is made of a failure.
+    """
 
     def __init__(self, own: Connection, spare: Connection, session: Session, queues: list[str] | None) -> None:
         """It borrows the spare connection under load, and while the server will not let its own connect."""
@@ -51,12 +55,17 @@ class Exchange:
         self._generation = 0
         self._is_in_doubt = False
         self._has_failed = False
+        self._side_claims: asyncio.Task[None] | None = None
         self.batcher = Batcher(self._flush)
         self.limiter = Limiter(self.batcher.wake)
         self.completer = Completer(self.batcher.wake)
         self.checkpoints = Checkpoints(self.batcher.wake)
         self.claimer = Claimer(queues, self.limiter, self.batcher.wake)
         self.slots = Slots()
+
+    @property
+    def is_idle(self) -> bool:
+        return self.batcher.is_idle and self._side_claims is None
 
     @property
     def _lead(self) -> float:
@@ -80,6 +89,9 @@ class Exchange:
         self._sweep_alarm.clear()
         self.completer.stop()
         await self.batcher.stop()
+        if self._side_claims is not None:
+            self._side_claims.cancel()
+            await self._side_claims_ended()
 
     async def _flush(self) -> None:
         try:
@@ -101,19 +113,18 @@ class Exchange:
         # After a failure no step is stored, and nothing is claimed, until a statement has gone through.
         is_careful = outcomes and (self._has_failed or goes_alone)
         writes = [] if is_careful else self.checkpoints.take_batch(arguments)
-        if self._session.is_connected and not is_careful:
-            room = self.slots.room() - self.completer.backlog
-            self.claimer.plan(arguments, room, self.slots.concurrency, self.slots.may_run_suspect)
+        if not is_careful and self._side_claims is None:
+            self._plan_claim(arguments)
         claims = arguments.lanes is not None or arguments.look_for_suspect
         if not (outcomes or writes or claims or arguments.progress or self.limiter.has_news):
             return
-        arguments.worker, arguments.generation = self._session.id, self._generation
-        arguments.classes, arguments.served = list(registry), self._queues
         has_limits = arguments.parks_jobs or (self.limiter.has_news and not goes_alone)
         limits = self._add_limits(arguments, outcomes) if has_limits else None
-        work = self._work_in_halves if self._can_halve(arguments, outcomes, limits) else self._work
+        if self._is_worth_halving(arguments, len(outcomes) + (len(limits.requests) if limits else 0)):
+            claim, arguments = arguments.halves()
+            self._side_claims = asyncio.create_task(self._claim_on_the_side(claim))
         try:
-            answer = await work(arguments)
+            answer = await self._work(arguments)
         except Exception as error:
             self.checkpoints.failed(writes, error)
             await self._recover(outcomes, limits, error)
@@ -126,7 +137,14 @@ class Exchange:
         if any(answer["refusals"] or ()):
             await asyncio.sleep(0)  # The refused join their lines before a later job's request goes out.
 
+    def _plan_claim(self, arguments: WorkArguments) -> None:
+        if self._session.is_connected:
+            room = self.slots.room() - self.completer.backlog
+            self.claimer.plan(arguments, room, self.slots.concurrency, self.slots.may_run_suspect)
+
     async def _work(self, arguments: WorkArguments, connection: Connection | None = None) -> Answer:
+        arguments.worker, arguments.generation = self._session.id, self._generation
+        arguments.classes, arguments.served = list(registry), self._queues
         connection = connection or await self._connection()
         answer = await connection.call("work", arguments)
         await fill_in_payloads(connection, answer)
@@ -135,33 +153,39 @@ class Exchange:
             raise DatabaseError("this worker was given up for dead", may_have_committed=answer["known"])
         return answer
 
-    def _can_halve(self, arguments: WorkArguments, outcomes: list[Entry], limits: Batch | None) -> bool:
-        """Whether there is much to claim and much else to do, and no line is known to need a share of the slots."""
+    def _is_worth_halving(self, arguments: WorkArguments, other_work: int) -> bool:
+        is_large = arguments.lanes is not None and min(arguments.wanted, other_work) >= LARGE
+        return is_large and self._may_claim_on_the_side
+
+    @property
+    def _may_claim_on_the_side(self) -> bool:
+        """Whether all is well, and only the lanes are known to need slots."""
         return (
-            min(arguments.wanted, len(outcomes) + (len(limits.requests) if limits else 0)) >= LARGE
-            and arguments.lanes is not None
-            and not (arguments.look_for_suspect or self.claimer.expects_lines)
+            not (self.claimer.has_suspects or self.claimer.expects_lines or self._has_failed or self._is_in_doubt)
             and self._own.is_connected
             and self._spare.is_idle
         )
 
-    async def _work_in_halves(self, arguments: WorkArguments) -> Answer:
-        """Claim on the second connection while the first does the rest, so that the server uses two cores."""
-        claim, rest = arguments.halves()
-        claiming = asyncio.create_task(self._work(claim, self._spare))
+    async def _claim_on_the_side(self, claim: WorkArguments) -> None:
+        """Claim on the spare connection, for as long as there is much to claim."""
         try:
-            answer = await self._work(rest)
-        except BaseException:
-            self._is_in_doubt = True  # Whatever the other half claims goes back.
-            await asyncio.gather(claiming, return_exceptions=True)
-            raise
-        try:
-            return with_claim(answer, await claiming)
-        except DatabaseError:
-            # The rest has committed, so it stands. The claim is undone, and made again by the next statement.
+            while claim.lanes is not None:
+                claimed = self._start_runs(claim, await self._work(claim, self._spare), {})
+                claim = WorkArguments()
+                if min(claimed, self.slots.room() - self.completer.backlog) >= LARGE and self._may_claim_on_the_side:
+                    self._plan_claim(claim)
+                    claim, _ = claim.halves()
+        except Exception:
+            # The claim is undone, and made again by the next statement, which deals with the fault if it lasts.
             self._is_in_doubt = True
             self.claimer.failed()
-            return answer
+        finally:
+            self._side_claims = None
+            self.batcher.wake()
+
+    async def _side_claims_ended(self) -> None:
+        if self._side_claims is not None:
+            await asyncio.wait([self._side_claims])
 
     def _add_limits(self, arguments: WorkArguments, outcomes: list[Entry]) -> Batch:
         limits = self.limiter.collect(parkings_of(outcomes) if arguments.parks_jobs else ())
@@ -173,19 +197,25 @@ class Exchange:
     def _apply(self, arguments: WorkArguments, outcomes: list[Entry], limits: Batch | None, answer: Answer) -> None:
         self.completer.succeeded(outcomes, answer["refused"])
         prepaid = {} if limits is None else self.limiter.answer(limits, answer)
+        self._start_runs(arguments, answer, prepaid)
+        self.sweep_in(answer["wake_in"])
+        if outcomes:
+            self.batcher.wake()
+
+    def _start_runs(self, arguments: WorkArguments, answer: Answer, prepaid: dict[int, Prepaid]) -> int:
+        """Returns how many jobs were claimed."""
         runs = self.slots.fill(claimed_jobs(answer), prepaid, was_wanted=arguments.wanted)
         self.completer.unrecorded.update(runs)
         self.claimer.succeeded(arguments, answer, len(runs), len(prepaid))
         if arguments.look_for_suspect and self.slots.may_run_suspect and len(runs) < arguments.wanted:
             self.claimer.has_suspects = False
-        self.sweep_in(answer["wake_in"])
-        if outcomes:
-            self.batcher.wake()
+        return len(runs)
 
     async def _recover(self, outcomes: list[Entry], limits: Batch | None, error: Exception) -> None:
+        self._has_failed = True
+        await self._side_claims_ended()
         self.completer.failed(outcomes, error)
         self.claimer.failed()
-        self._has_failed = True
         self.batcher.wake()
         sqlstate = getattr(error, "sqlstate", None)
         if getattr(error, "may_have_committed", True) or (sqlstate or "").startswith(_UNSURE):
@@ -210,6 +240,7 @@ class Exchange:
 
     async def _resync(self) -> None:
         """A statement may have committed although its answer was lost. Undo its claims, and restate what is held."""
+        await self._side_claims_ended()
         connection = await self._connection()
         self._generation += 1
         runs = list(self.completer.unrecorded)

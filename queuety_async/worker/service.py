@@ -176,7 +176,7 @@ class Worker:
         for run in stubborn:
             log.error("%s ignored its cancellation, and is put back while it still runs", run)
             runtime.executor.give_back(run, "its worker shut down", delay=5)
-        await _until(lambda: not runtime.unrecorded and runtime.exchange.batcher.is_idle, RECORD_FOR)
+        await _until(lambda: not runtime.unrecorded and runtime.exchange.is_idle, RECORD_FOR)
         if runtime.unrecorded:
             log.error("%d outcomes could not be written, so those jobs will run again", len(runtime.unrecorded))
         # With jobs still running, the worker is left to be rescued, which keeps their locks a little longer.

@@ -62,14 +62,8 @@ class WorkArguments(LimitsArguments, kw_only=True):
 
     def halves(self) -> tuple[WorkArguments, WorkArguments]:
         """The claim from the lanes, and the rest, as two statements that can run side by side."""
-        who = {name: getattr(self, name) for name in ("worker", "generation", "classes", "served")}
-        claim = WorkArguments(**who, lanes=self.lanes, wanted=self.wanted)
+        claim = WorkArguments(lanes=self.lanes, wanted=self.wanted)
         return claim, msgspec.structs.replace(self, lanes=None, wanted=0, wanted_from_lines=0)
-
-
-def with_claim(rest: Answer, claim: Answer) -> Answer:
-    """The one answer of two halves."""
-    return dict(rest) | {name: claim[name] for name in ("runs", "heads", "heads_at")}
 
 
 class Head(NamedTuple):
