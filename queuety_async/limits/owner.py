@@ -32,9 +32,9 @@ class Owner:
     """Implements `Holder`, where its public methods are described."""
 
     # Every limited job passes through here, and slots are the quickest attributes to read.
-    __slots__ = (
-        "_layer_slots", "is_over", "last_needs", "limiter", "needs", "prepaid", "priority", "redeemed", "slots",
-        "start_callbacks", "started",
+    __slots__ = (  # noqa: RUF023
+        "limiter", "priority", "started", "is_over", "slots", "_layer_slots", "prepaid", "redeemed", "start_callbacks",
+        "needs", "last_needs",
     )  # fmt: skip
 
     waits_in_place = False

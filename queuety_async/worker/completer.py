@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from time import monotonic
 from typing import TypeVar
 
@@ -74,7 +75,7 @@ class Completer:
         self._entries.append(entry)
 
     def note_progress(self, run: Run, report: object) -> None:
-        self._progress[run] = report
+        self._progress[run], run.has_progress = report, True
         self._alarm.set(PROGRESS_EVERY)
 
     def take_batch(self, arguments: WorkArguments) -> list[Entry]:
@@ -89,6 +90,16 @@ class Completer:
             arguments.finished = _finished_runs(finished)
         if len(finished) < len(batch):
             arguments.requeued = _requeued_runs([entry for entry in batch if entry.outcome.kind not in FINAL])
+        return batch
+
+    def take_plain_successes(self, arguments: WorkArguments, least: int) -> list[Entry]:
+        """The same for at least this many outcomes that need not commit with anything else, or else for none."""
+        batch = list(takewhile(_is_plain_success, islice(self._entries, self._batch_size)))
+        if len(batch) < least:
+            return []
+        for _ in batch:
+            self._entries.popleft()
+        arguments.finished = FinishedRuns(*_ids_and_claims(batch))
         return batch
 
     def succeeded(self, batch: list[Entry], refused: Collection[int] | None) -> None:
@@ -182,6 +193,10 @@ def parkings_of(batch: list[Entry]) -> list[Parking]:
         parkings.append(parking := line.parking(run.priority, run.tenant))
         parking.queue, parking.name, parking.first_job = run.queue, run.name, run.id
     return parkings
+
+
+def _is_plain_success(entry: Entry) -> bool:
+    return entry.outcome is COMPLETED and not (entry.run.slots or entry.run.prepaid or entry.run.has_progress)
 
 
 def _ids_and_claims(entries: list[Entry]) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from time import monotonic
 
 import msgspec
@@ -38,8 +39,9 @@ RESYNC_AGAIN_AFTER = 1
 class Exchange:
     """One statement is under way at a time, so what the worker knows between two is all that it has.
 
-    Under load, claims from the lanes go on beside those statements, so that the server uses two cores and neither it
-    nor the worker waits for the other. They are let finish before anything is made of a failure.
+    Under load, a second goes beside it on the spare connection, so that the server uses two cores and neither it nor
+    the worker waits for the other. That one only claims from the lanes, or records plain successes, and it is let
+    finish before anything is made of a failure.
     """
 
     def __init__(self, own: Connection, spare: Connection, session: Session, queues: list[str] | None) -> None:
@@ -55,17 +57,18 @@ class Exchange:
         self._generation = 0
         self._is_in_doubt = False
         self._has_failed = False
-        self._side_claims: asyncio.Task[None] | None = None
+        self._is_claiming_on_the_side = False
+        self._side: asyncio.Task[None] | None = None
         self.batcher = Batcher(self._flush)
         self.limiter = Limiter(self.batcher.wake)
-        self.completer = Completer(self.batcher.wake)
+        self.completer = Completer(self._record_soon)
         self.checkpoints = Checkpoints(self.batcher.wake)
         self.claimer = Claimer(queues, self.limiter, self.batcher.wake)
         self.slots = Slots()
 
     @property
     def is_idle(self) -> bool:
-        return self.batcher.is_idle and self._side_claims is None
+        return self.batcher.is_idle and self._side is None
 
     @property
     def _lead(self) -> float:
@@ -89,9 +92,9 @@ class Exchange:
         self._sweep_alarm.clear()
         self.completer.stop()
         await self.batcher.stop()
-        if self._side_claims is not None:
-            self._side_claims.cancel()
-            await self._side_claims_ended()
+        if self._side is not None:
+            self._side.cancel()
+            await self._side_ended()
 
     async def _flush(self) -> None:
         try:
@@ -113,7 +116,7 @@ class Exchange:
         # After a failure no step is stored, and nothing is claimed, until a statement has gone through.
         is_careful = outcomes and (self._has_failed or goes_alone)
         writes = [] if is_careful else self.checkpoints.take_batch(arguments)
-        if not is_careful and self._side_claims is None:
+        if not (is_careful or self._is_claiming_on_the_side):
             self._plan_claim(arguments)
         claims = arguments.lanes is not None or arguments.look_for_suspect
         if not (outcomes or writes or claims or arguments.progress or self.limiter.has_news):
@@ -122,7 +125,8 @@ class Exchange:
         limits = self._add_limits(arguments, outcomes) if has_limits else None
         if self._is_worth_halving(arguments, len(outcomes) + (len(limits.requests) if limits else 0)):
             claim, arguments = arguments.halves()
-            self._side_claims = asyncio.create_task(self._claim_on_the_side(claim))
+            self._is_claiming_on_the_side = True
+            self._side = asyncio.create_task(self._claim_on_the_side(claim))
         try:
             answer = await self._work(arguments)
         except Exception as error:
@@ -139,8 +143,11 @@ class Exchange:
 
     def _plan_claim(self, arguments: WorkArguments) -> None:
         if self._session.is_connected:
-            room = self.slots.room() - self.completer.backlog
-            self.claimer.plan(arguments, room, self.slots.concurrency, self.slots.may_run_suspect)
+            self.claimer.plan(arguments, self._room, self.slots.concurrency, self.slots.may_run_suspect)
+
+    @property
+    def _room(self) -> int:
+        return self.slots.room() - self.completer.backlog
 
     async def _work(self, arguments: WorkArguments, connection: Connection | None = None) -> Answer:
         arguments.worker, arguments.generation = self._session.id, self._generation
@@ -155,16 +162,16 @@ class Exchange:
 
     def _is_worth_halving(self, arguments: WorkArguments, other_work: int) -> bool:
         is_large = arguments.lanes is not None and min(arguments.wanted, other_work) >= LARGE
-        return is_large and self._may_claim_on_the_side
+        return is_large and self._side is None and self._may_claim_on_the_side
+
+    @property
+    def _may_use_spare(self) -> bool:
+        return self._own.is_connected and self._spare.is_idle and not (self._has_failed or self._is_in_doubt)
 
     @property
     def _may_claim_on_the_side(self) -> bool:
-        """Whether all is well, and only the lanes are known to need slots."""
-        return (
-            not (self.claimer.has_suspects or self.claimer.expects_lines or self._has_failed or self._is_in_doubt)
-            and self._own.is_connected
-            and self._spare.is_idle
-        )
+        """A claim on the side takes all the free slots, so nothing but the lanes may be known to need any."""
+        return self._may_use_spare and not (self.claimer.has_suspects or self.claimer.expects_lines)
 
     async def _claim_on_the_side(self, claim: WorkArguments) -> None:
         """Claim on the spare connection, for as long as there is much to claim."""
@@ -172,7 +179,7 @@ class Exchange:
             while claim.lanes is not None:
                 claimed = self._start_runs(claim, await self._work(claim, self._spare), {})
                 claim = WorkArguments()
-                if min(claimed, self.slots.room() - self.completer.backlog) >= LARGE and self._may_claim_on_the_side:
+                if min(claimed, self._room) >= LARGE and self._may_claim_on_the_side:
                     self._plan_claim(claim)
                     claim, _ = claim.halves()
         except Exception:
@@ -180,12 +187,30 @@ class Exchange:
             self._is_in_doubt = True
             self.claimer.failed()
         finally:
-            self._side_claims = None
+            self._side, self._is_claiming_on_the_side = None, False
             self.batcher.wake()
 
-    async def _side_claims_ended(self) -> None:
-        if self._side_claims is not None:
-            await asyncio.wait([self._side_claims])
+    def _record_soon(self) -> None:
+        if not self.batcher.is_idle and self._side is None and len(self.completer.unrecorded) >= 2 * LARGE:
+            self._side = asyncio.create_task(self._record_on_the_side(), context=contextvars.Context())
+        self.batcher.wake()
+
+    async def _record_on_the_side(self) -> None:
+        """Record the successes that have gathered behind a slow statement, as one that passes many turns on is."""
+        arguments, outcomes = WorkArguments(), []
+        try:
+            if self._may_use_spare and (outcomes := self.completer.take_plain_successes(arguments, LARGE)):
+                self.completer.succeeded(outcomes, (await self._work(arguments, self._spare))["refused"])
+        except Exception as error:
+            self._has_failed = True
+            self.completer.failed(outcomes, error)
+        finally:
+            self._side = None
+            self.batcher.wake()
+
+    async def _side_ended(self) -> None:
+        if self._side is not None:
+            await asyncio.wait([self._side])
 
     def _add_limits(self, arguments: WorkArguments, outcomes: list[Entry]) -> Batch:
         limits = self.limiter.collect(parkings_of(outcomes) if arguments.parks_jobs else ())
@@ -213,7 +238,7 @@ class Exchange:
 
     async def _recover(self, outcomes: list[Entry], limits: Batch | None, error: Exception) -> None:
         self._has_failed = True
-        await self._side_claims_ended()
+        await self._side_ended()
         self.completer.failed(outcomes, error)
         self.claimer.failed()
         self.batcher.wake()
@@ -240,7 +265,7 @@ class Exchange:
 
     async def _resync(self) -> None:
         """A statement may have committed although its answer was lost. Undo its claims, and restate what is held."""
-        await self._side_claims_ended()
+        await self._side_ended()
         connection = await self._connection()
         self._generation += 1
         runs = list(self.completer.unrecorded)

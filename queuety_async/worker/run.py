@@ -62,33 +62,10 @@ class Suspend(Defer):
 class Run(Owner):
     """Implements `JobContext`, where its public methods are described."""
 
-    __slots__ = (
-        "__dict__",
-        "__weakref__",
-        "asked_for_lock",
-        "attempt",
-        "claim",
-        "claimed_at",
-        "deadline",
-        "details",
-        "id",
-        "interruptions",
-        "is_interruptible",
-        "is_ordered",
-        "job",
-        "journal",
-        "layers",
-        "locks",
-        "max_attempts",
-        "name",
-        "payload",
-        "queue",
-        "result",
-        "services",
-        "task",
-        "tenant",
-        "time_limits",
-        "waited",
+    __slots__ = (  # noqa: RUF023
+        "id", "claim", "name", "queue", "tenant", "payload", "attempt", "max_attempts", "waited", "is_ordered",
+        "services", "claimed_at", "details", "job", "layers", "result", "locks", "asked_for_lock", "time_limits",
+        "journal", "task", "deadline", "is_interruptible", "interruptions", "__dict__", "__weakref__",
     )  # fmt: skip
 
     # Most runs never set these, so they cost nothing until then.
@@ -101,6 +78,7 @@ class Run(Owner):
     steps_with_locks = 0
     """How many of its steps hold locks of their own just now."""
     is_being_buried = False
+    has_progress = False
     failure_callbacks: tuple[Callable[[BaseException], Awaitable[object]], ...] = ()
     interrupted_at: float | None = None
 

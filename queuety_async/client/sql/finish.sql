@@ -17,6 +17,7 @@ SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
 DECLARE
     keys text[];
     ordered bigint[];
+    done bigint[];
     lines text[];
 BEGIN
     WITH gone AS (
@@ -44,10 +45,11 @@ BEGIN
     )
     SELECT coalesce(array_agg(id), '{}'), array_agg(order_key) FILTER (WHERE order_key IS NOT NULL),
            array_agg(id) FILTER (WHERE order_key IS NOT NULL),
+           array_agg(id) FILTER (WHERE order_key IS NOT NULL AND status <> 'buried'),
            array_agg(DISTINCT line::text) FILTER (WHERE line IS NOT NULL)
-    INTO moved, keys, ordered, lines FROM gone;
+    INTO moved, keys, ordered, done, lines FROM gone;
     IF keys IS NOT NULL OR lines IS NOT NULL THEN
-        PERFORM queuety.advance_order(keys, ordered), queuety.notify_all('lines', lines);
+        PERFORM queuety.advance_order(keys, ordered, coalesce(done, '{}')), queuety.notify_all('lines', lines);
     END IF;
 END $$;
 

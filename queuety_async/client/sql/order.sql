@@ -6,8 +6,13 @@ CREATE FUNCTION queuety.is_suspect(losses int) RETURNS boolean LANGUAGE sql IMMU
 CREATE FUNCTION queuety.pending_place(losses int) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN queuety.is_suspect(losses) THEN 'suspects' ELSE 'lane' END $$;
 
--- Lets go of those of these jobs that wait in this place. A job that its chain lets go of may have to wait for its
--- order key next. The others become pending, and are due from now on, unless they had been due before they waited.
+-- Where a waiting job goes when it is let go. One that its chain lets go of may have to wait for its order key next.
+CREATE FUNCTION queuety.place_after(j queuety.live) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN j.place = 'chain' AND j.order_key IS NOT NULL THEN 'order' ELSE queuety.pending_place(j.losses) END
+$$;
+
+-- Lets go of those of these jobs that wait in this place. Those that become pending are due from now on, unless they
+-- had been due before they waited.
 CREATE FUNCTION queuety.release(ids bigint[], from_place text, OUT released bigint[]) LANGUAGE plpgsql AS $$
 DECLARE
     heads text[];
@@ -15,10 +20,7 @@ DECLARE
 BEGIN
     WITH moved AS (
         UPDATE queuety.live j
-        SET (place, status) = (
-                SELECT p, queuety.status_in(p) FROM coalesce(
-                    CASE WHEN from_place = 'chain' AND order_key IS NOT NULL THEN 'order' END,
-                    queuety.pending_place(losses)) p),
+        SET place = queuety.place_after(j), status = queuety.status_in(queuety.place_after(j)),
             reason = NULL, run_at = CASE WHEN from_place = 'line' THEN run_at ELSE greatest(run_at, now()) END
         FROM unnest(ids) wanted WHERE j.id BETWEEN wanted AND wanted AND (j.place = from_place) IS TRUE
         RETURNING j.id, j.queue, j.priority, j.tenant, j.run_at, j.place
@@ -42,17 +44,19 @@ END $$;
 
 -- The oldest unfinished job of a key. The search starts past the key's dead rows, unless the outbox has word of an
 -- earlier job.
-CREATE FUNCTION queuety.first_in_order(k queuety.order_keys) RETURNS TABLE (id bigint, place text)
+CREATE FUNCTION queuety.first_in_order(of_key text, first_job bigint) RETURNS TABLE (id bigint, place text)
 LANGUAGE sql STABLE AS $$
     SELECT id, place FROM queuety.live
-    WHERE order_key <= k.key AND (order_key, id) >= (
-        k.key, least(k.first_job, (SELECT min(data::bigint) FROM queuety.outbox o WHERE o.order_key = k.key)))
+    WHERE order_key <= of_key AND (order_key, id) >= (
+        of_key, least(first_job, (SELECT min(data::bigint) FROM queuety.outbox o WHERE o.order_key = of_key)))
     ORDER BY order_key, id LIMIT 1
 $$;
 
 -- Call this whenever jobs with these keys and ids have been stored or have ended. Each key whose turn is free gives
 -- it to its first job. A caller's transaction only leaves word, since it must not keep a key's row locked.
-CREATE FUNCTION queuety.advance_order(keys text[], ids bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+-- The jobs in `done` are known to have ended without a burial, which spares looking them up.
+CREATE FUNCTION queuety.advance_order(keys text[], ids bigint[], done bigint[] DEFAULT '{}') RETURNS void
+LANGUAGE plpgsql STRICT AS $$
 BEGIN
     IF queuety.is_using_outbox() THEN
         PERFORM queuety.advance_order_later(keys, ids);
@@ -62,12 +66,12 @@ BEGIN
     INSERT INTO queuety.order_keys AS k (key, first_job)
     SELECT key, min(id) FROM unnest(keys, ids) j(key, id) GROUP BY key ORDER BY key COLLATE "C"
     ON CONFLICT (key) DO UPDATE SET first_job = excluded.first_job WHERE excluded.first_job < k.first_job;
-    PERFORM queuety.pass_turns(keys);
+    PERFORM queuety.pass_turns(keys, done);
 END $$;
 
 -- A key's turn is free unless the job that has it is still under way, or is buried and blocks the key.
 -- A key with no job left loses its row. The caller has locked the keys' rows.
-CREATE FUNCTION queuety.pass_turns(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION queuety.pass_turns(keys text[], done bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     heads bigint[];
     busy_keys text[];
@@ -76,8 +80,9 @@ BEGIN
     WITH free AS MATERIALIZED (
         SELECT k.ctid AS address, k.key, first.id, first.place = 'order' AS is_ready,
                (SELECT id FROM queuety.live WHERE id = first.id AND place = 'order' FOR UPDATE SKIP LOCKED) AS head
-        FROM queuety.order_keys k LEFT JOIN LATERAL queuety.first_in_order(k) first ON true
+        FROM queuety.order_keys k LEFT JOIN LATERAL queuety.first_in_order(k.key, k.first_job) first ON true
         WHERE k.key = ANY (keys) AND coalesce(
+            nullif(k.head IN (SELECT unnest(done)), false),
             (SELECT place = 'order' FROM queuety.live WHERE id = k.head),
             (SELECT NOT (status = 'buried' AND block_on_burial) FROM queuety.history WHERE id = k.head), true)
     ), idle AS (
