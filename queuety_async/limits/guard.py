@@ -75,10 +75,11 @@ class Guard:
 class Passage:
     """Holds the slots of some guards for the length of its block. Entering raises what the first to refuse raises."""
 
-    __slots__ = ("_entered", "_guards", "_job", "_owner", "refused_by")
+    __slots__ = ("_entered", "_guards", "_is_outermost", "_job", "_owner", "refused_by")
 
-    def __init__(self, guards: Sequence[Guard], owner: Owner, job: Job | None) -> None:
+    def __init__(self, guards: Sequence[Guard], owner: Owner, job: Job | None, is_outermost: bool = False) -> None:
         self._guards = guards
+        self._is_outermost = is_outermost
         self._owner = owner
         self._job = job
         self._entered: list[tuple[Guard, Slot, Scope]] = []
@@ -95,7 +96,9 @@ class Passage:
             if not guard.waits:
                 all_wait = False
         distinct = needs if len(ids) == len(needs) else merge(needs)
-        answer = await owner.take_all(distinct, distinct if all_wait else self._waits_at(needs, distinct))
+        # Within another layer, a wait for a hand-over would use up that one's time, or keep its locks.
+        job_class = owner.class_for_handovers if all_wait and self._is_outermost else None
+        answer = await owner.take_all(distinct, distinct if all_wait else self._waits_at(needs, distinct), job_class)
         if isinstance(answer, Refusal):
             raise self._refusal(needs, answer)
         if distinct is not needs:

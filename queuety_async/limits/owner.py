@@ -57,8 +57,8 @@ class Owner:
         """What it asked for last."""
 
     @property
-    def job_class(self) -> str | None:
-        """The name of its job, if it is a job's run."""
+    def class_for_handovers(self) -> str | None:
+        """The name of its job, if it is a run that has time to wait for another to hand it a lock."""
         return None
 
     @property
@@ -109,7 +109,9 @@ class Owner:
         answer = await self.take_all([(gate, cost_of(cost, gate.limit))], waits_at=())
         return Slot(gate, taken=answer.state.taken) if isinstance(answer, Refusal) else answer[0]
 
-    async def take_all(self, needs: Sequence[Need], waits_at: Sequence[Need]) -> list[Slot] | Refusal:
+    async def take_all(
+        self, needs: Sequence[Need], waits_at: Sequence[Need], job_class: str | None = None
+    ) -> list[Slot] | Refusal:
         """Take a slot for each of these distinct gates, or for none. `waits_at` are those that it would wait for."""
         self.last_needs = waits_at or needs
         if not self.started:
@@ -117,11 +119,10 @@ class Owner:
         at_hand = self._slots_at_hand(needs, waits_at) if self.slots or self.prepaid else {}
         missing = [need for need in needs if need[0].id not in at_hand] if at_hand else needs
         answer: list[Slot] | Refusal | Request = []
-        would_wait = len(waits_at) == len(needs)
-        if not at_hand and would_wait and (crowded := self.limiter.crowded_gate(needs)):
+        if not at_hand and len(waits_at) == len(needs) and (crowded := self.limiter.crowded_gate(needs)):
             answer = Refusal(crowded)
         elif missing:
-            answer = self.limiter.request(missing, self.priority, self.job_class if would_wait else None)
+            answer = self.limiter.request(missing, self.priority, job_class)
         if isinstance(request := answer, Request):
             try:
                 answer = await request.future

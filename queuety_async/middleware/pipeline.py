@@ -65,7 +65,7 @@ class Pipeline:
         return entry(job, partial(self._enter if hasattr(entry, "transparent") else self._watch, depth + 1))
 
     async def _pass_guards(self, depth: int, end: int, job: Job) -> Any:
-        passage = Passage(self._layers[depth:end], self._owner, job)  # type: ignore[arg-type]
+        passage = Passage(self._layers[depth:end], self._owner, job, not depth)  # type: ignore[arg-type]
         try:
             async with passage:
                 return await self._enter(end, job)

@@ -22,6 +22,7 @@ from ..core.errors import Cancel, Defer, JobTimeout, Return, Skip, Superseded, i
 from ..core.gates import FREE, Gate, Slot
 from ..core.job import Job, Middleware, registry, result_type
 from ..core.payload import encode_value
+from ..limits import handovers
 from ..limits.limiter import Limiter
 from ..limits.owner import Owner
 from ..postgres import callers
@@ -130,8 +131,8 @@ class Run(Owner):
         return f"{self.name} #{self.id} (attempt {self.attempt})"
 
     @property
-    def job_class(self) -> str:
-        return self.name
+    def class_for_handovers(self) -> str | None:
+        return self.name if self.deadline - self.claimed_at > 100 * handovers.PATIENCE else None
 
     @property
     def app(self) -> App:

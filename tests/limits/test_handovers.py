@@ -7,7 +7,7 @@ import pytest
 
 from queuety_async import Job, current_job, steps
 from queuety_async.limits import handovers
-from queuety_async.middleware import ConcurrencyLimited, RateLimited, UniqueJob, WithoutOverlapping
+from queuety_async.middleware import ConcurrencyLimited, RateLimited, Timeout, UniqueJob, WithoutOverlapping
 from tests.support import eventually, has_counts, reaches
 
 from .limited import Limited, claims, hold
@@ -15,9 +15,10 @@ from .limited import Limited, claims, hold
 
 @pytest.fixture
 def patient(monkeypatch):
-    """However slow the machine is, no wait counts as long."""
+    """However slow the machine is, no wait counts as long. It returns the options of a worker with time for that."""
     for name in "TERM", "SHORT_WAIT", "PATIENCE":
         monkeypatch.setattr(handovers, name, 600)
+    return {"job_timeout": 100_000}
 
 
 def lock(key="k"):
@@ -27,7 +28,7 @@ def lock(key="k"):
 async def test_runs_of_short_jobs_are_claimed_once_and_start_in_order(app, state, patient):
     state.layers = lambda job: [lock(f"key {job.tag // 50}")]
     await app.dispatch_many([Limited(n) for n in range(1000)])
-    await app.worker().drain()
+    await app.worker(**patient).drain()
     assert await claims(app) < 1200  # A slow machine may give back some that it claimed ahead.
     assert sorted(state.starts) == list(range(1000))
     assert [n for n in state.starts if n < 50] == list(range(50))
@@ -72,7 +73,7 @@ async def test_an_endless_stream_on_one_worker_does_not_keep_the_lock_from_anoth
 
 async def test_a_waiter_can_be_cancelled_and_the_next_gets_the_lock(app, state, patient):
     state.layers = lambda job: [lock()]
-    async with app.worker():
+    async with app.worker(**patient):
         await hold(state)
         first, second = await app.dispatch_many([Limited("first"), Limited("second")])
         await has_counts(app, processing=3)
@@ -85,10 +86,20 @@ async def test_a_waiter_can_be_cancelled_and_the_next_gets_the_lock(app, state, 
 
 async def test_a_job_that_does_not_wait_is_still_skipped(app, state, patient):
     state.layers = lambda job: [WithoutOverlapping("k", release_after=100_000, wait=job.tag != "impatient")]
-    async with app.worker():
+    async with app.worker(**patient):
         await hold(state)
         await reaches(await Limited("impatient").dispatch(), "skipped")
         state.release.set()
+
+
+@pytest.mark.parametrize("limit", ["Timeout", "job_timeout"])
+async def test_the_wait_uses_up_no_time_limit(app, state, patient, limit):
+    state.layers = lambda job: [Timeout(5), lock()] if limit == "Timeout" and job.tag == "timed" else [lock()]
+    async with app.worker(**(patient if limit == "Timeout" else {})):
+        await hold(state)
+        await reaches(await Limited("timed").dispatch(), "waiting")
+        state.release.set()
+        await has_counts(app, completed=2)
 
 
 class Approved(Job):
@@ -104,7 +115,7 @@ class Approved(Job):
 
 async def test_a_lock_that_a_suspended_job_keeps_is_not_passed_on(app, state, patient):
     state.layers = lambda job: [lock()]
-    async with app.worker():
+    async with app.worker(**patient):
         holder = await Approved().dispatch()
         await eventually(lambda: state.starts)
         await Limited("next").dispatch()
