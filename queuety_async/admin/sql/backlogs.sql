@@ -22,7 +22,7 @@ END $$;
 -- The least time in which a line's other rate limits could let this many of its jobs through.
 CREATE FUNCTION queuety.time_at_other_limits(l queuety.lines, jobs bigint) RETURNS float8 LANGUAGE sql STABLE AS $$
     SELECT greatest(max(floor((jobs * coalesce(n.cost, 1) - 1) / coalesce((g).rate, (g).override, n.capacity))
-                        * (queuety.need_at(l, n.gate)).span), 0)
+                        * (queuety.need_at(l, n.gate, 0)).span), 0)
     FROM unnest(l.gates, l.capacities, l.costs) n(gate, capacity, cost)
     LEFT JOIN LATERAL queuety.find_gate(n.gate) ON true WHERE n.gate <> l.gate
 $$;
