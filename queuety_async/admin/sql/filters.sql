@@ -31,35 +31,35 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION queuety.reads_payloads(f queuety.job_filter) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION queuety.reads_payloads(f queuety.job_filter) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT (f.words).glob IS NOT NULL OR (f.fields).globs IS NOT NULL
 $$;
 
 -- The database's locale plays no part: only ASCII is folded here, and the regex spells out the other letters.
-CREATE FUNCTION queuety.has_text(whole text, p queuety.text_pattern) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION queuety.has_text(whole text, p queuety.text_pattern) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT lower(whole COLLATE "C") LIKE p.glob AND (p.regex IS NULL OR lower(whole COLLATE "C") ~ p.regex)
 $$;
 
 -- The globs spare most payloads from being parsed. jsonb refuses a NUL, so \u0001 stands in for it on both sides, once
 -- escaped backslashes are out of the way. The notes that the codec may have added are not fields.
-CREATE FUNCTION queuety.has_fields(payload text, p queuety.field_pattern) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION queuety.has_fields(payload text, p queuety.field_pattern) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT CASE WHEN payload COLLATE "C" LIKE ALL (p.globs)
                 THEN (replace(replace(payload, E'\\\\', E'\\u005c'), E'\\u0000', E'\\u0001')::jsonb
                       - '$queuety') @@ p.predicate
                 ELSE false END
 $$;
 
-CREATE FUNCTION queuety.error_line(error jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION queuety.error_line(error jsonb) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT (error ->> 'type') || coalesce(': ' || nullif(error ->> 'message', ''), '')
 $$;
 
 -- A job may be buried with no exception, as when it keeps losing its worker.
-CREATE FUNCTION queuety.error_type(error jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION queuety.error_type(error jsonb) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT coalesce(error ->> 'type', 'no exception')
 $$;
 
 -- A traceback without its message, so that it is the same for most errors that come from one place.
-CREATE FUNCTION queuety.error_stack(error jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION queuety.error_stack(error jsonb) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT replace(error ->> 'traceback', ': ' || (error ->> 'message'), '')
 $$;
 
@@ -103,7 +103,7 @@ CREATE TYPE queuety.searched_job AS (
 
 -- The jobs of a stretch that pass the conditions which are cheap to check.
 CREATE FUNCTION queuety.candidates(f queuety.job_filter, s queuety.stretch) RETURNS SETOF queuety.searched_job
-LANGUAGE sql STABLE AS $$
+LANGUAGE sql STABLE PARALLEL SAFE AS $$
     SELECT * FROM (
         SELECT id, status, name, queue, tenant, order_key, created_at AS at, payload, errors, reason FROM queuety.live
         WHERE f.live_statuses <> '{}' AND (cardinality(f.live_statuses) = 3 OR status = ANY (f.live_statuses))
@@ -126,7 +126,7 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE FUNCTION queuety.matches(f queuety.job_filter, s queuety.stretch) RETURNS SETOF queuety.searched_job
-LANGUAGE sql STABLE AS $$
+LANGUAGE sql STABLE PARALLEL SAFE AS $$
     SELECT * FROM (
         SELECT id, status, name, queue, tenant, order_key, at,
                CASE WHEN queuety.reads_payloads(f) THEN queuety.payload_of(id, payload) END AS payload, errors, reason

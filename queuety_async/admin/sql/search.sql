@@ -89,7 +89,8 @@ BEGIN
     END IF;
     s.finished := CASE WHEN f.final_statuses = '{}' THEN '{}'
                        ELSE s.finished * int8multirange(int8range(s.low, s.high)) END;
-    IF f.only_failed OR queuety.reads_payloads(f) THEN
+    IF f.only_failed OR queuety.reads_payloads(f)
+                        AND (SELECT min(job) FROM queuety.large_payloads WHERE job >= s.low) < s.high THEN
         s.low := greatest(s.low, queuety.end_of_heavy_jobs(f, s));
         s.finished := s.finished * int8multirange(int8range(s.low, s.high));
     END IF;
@@ -106,7 +107,7 @@ BEGIN
                 WHEN queuety.reads_payloads(f) THEN octet_length(queuety.payload_of(id, payload)) ELSE 0 END
             ) OVER (ORDER BY id DESC) AS bytes
             FROM queuety.candidates(f, s)
-            WHERE errors IS NOT NULL OR queuety.reads_payloads(f) AND (payload IS NULL OR octet_length(payload) > 500)
+            WHERE errors IS NOT NULL OR queuety.reads_payloads(f) AND payload IS NULL
         ) heavy WHERE bytes > 16000000 ORDER BY id DESC LIMIT 1);
 END $$;
 
@@ -141,27 +142,27 @@ END $$;
 
 -- Reads the next stretch for an `aim`, which is the 'ids' of its `wanted` newest matches, their 'counts' by status, or
 -- their 'errors'. The search goes on below the id `reached`, whose job was dispatched at about `reached_at`.
--- Both are null at its end.
-CREATE FUNCTION queuety.search(
-    filter text, below bigint, size int, sweep boolean, aim text, wanted bigint,
-    OUT answer json, OUT reached bigint, OUT reached_at timestamptz
-) LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET jit = off AS $$
+-- Both are null at its end. Only a RETURN QUERY may use parallel workers, which a sweep needs.
+CREATE FUNCTION queuety.search(filter text, below bigint, size int, sweep boolean, aim text, wanted bigint)
+RETURNS TABLE (answer json, reached bigint, reached_at timestamptz)
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 DECLARE
     f queuety.job_filter := queuety.read_filter(filter);
     s queuety.stretch := queuety.next_stretch(f, below, size, sweep);
 BEGIN
-    IF aim = 'ids' THEN
-        answer := to_json(ARRAY(SELECT id FROM queuety.matches(f, s) ORDER BY -id LIMIT wanted));
-    ELSIF aim = 'counts' THEN
-        answer := (SELECT coalesce(json_object_agg(status, n), '{}')
-                   FROM (SELECT status, count(*) AS n FROM queuety.matches(f, s) GROUP BY status) counts);
-    ELSE
-        answer := queuety.group_errors(f, s);
-    END IF;
     IF s.low > lower(f.ids) THEN
         reached := s.low;
         reached_at := least(
             (SELECT created_at FROM queuety.live WHERE id >= s.low ORDER BY id LIMIT 1),
             (SELECT created_at FROM queuety.history WHERE id >= s.low ORDER BY id LIMIT 1), now());
+    END IF;
+    IF aim = 'ids' THEN
+        RETURN QUERY SELECT coalesce(json_agg(id ORDER BY id DESC), '[]'), reached, reached_at
+        FROM (SELECT id FROM queuety.matches(f, s) ORDER BY -id LIMIT wanted) newest;
+    ELSIF aim = 'counts' THEN
+        RETURN QUERY SELECT coalesce(json_object_agg(status, n), '{}'), reached, reached_at
+        FROM (SELECT status, count(*) AS n FROM queuety.matches(f, s) GROUP BY status) counts;
+    ELSE
+        RETURN QUERY SELECT queuety.group_errors(f, s), reached, reached_at;
     END IF;
 END $$;
