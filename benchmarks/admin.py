@@ -12,80 +12,73 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from urllib.request import urlopen
 
 import asyncpg
+import httpx
 
 from queuety_async import Job, Queuety
 
+from .admin_data import KEYS, load
 from .harness import Parent, child, connect, fresh_database, server
 from .report import machine
 
 EXECUTABLE = str(Path(sys.executable).with_name("queuety-async"))
 TOKEN = "a-token-for-the-benchmark"
-KEYS = 10_000
 
-# Twenty classes on five queues, and one class that ran once in 500,000 jobs. One job in a thousand is buried.
-FINISHED = """
-INSERT INTO queuety.history (
-    id, created_at, run_at, started_at, finished_at, attempts, max_attempts, claims, priority,
-    status, name, queue, payload)
-SELECT n, at, at, at, at, 1, 3, 1, 0, CASE WHEN n % 1000 = 7 THEN 'buried' ELSE 'completed' END,
-       CASE WHEN n % 500000 = 1 THEN 'app.Rare' ELSE 'app.Job' || n % 20 END, 'queue' || n % 5,
-       format('{"user_id":%s,"template":"welcome"}', n)
-FROM generate_series($1::int, $2::int) n, LATERAL (SELECT now() - interval '1 day' + n * interval '1 ms') t(at)
-"""
-# Nine in ten wait, spread over the keys, each of which has one line.
-LIVE = f"""
-INSERT INTO queuety.live (run_at, max_attempts, priority, status, place, line, name, queue, payload)
-SELECT now(), 3, 0, CASE WHEN n % 10 = 0 THEN 'pending' ELSE 'waiting' END,
-       CASE WHEN n % 10 = 0 THEN 'lane' ELSE 'line' END, CASE WHEN n % 10 <> 0 THEN n / 10 % {KEYS} END,
-       'app.Job' || n / 10 % 20, 'queue' || n / 10 % 5, format('{{"user_id":%s,"template":"welcome"}}', n)
-FROM generate_series(1, $1::int) n
-"""
-GATES = f"""
-INSERT INTO queuety.gates (id, version, used, capacity, kind, key, holders, span, frees_at, waiting, wake_at)
-SELECT n, now, 5, 5, 'RateLimited', 'tenant_' || n, '{{}}', 86400, now + 86400, 0, now + 86400
-FROM generate_series(0, {KEYS - 1}) n, date_part('epoch', now()) now;
-INSERT INTO queuety.charges (gate, expires_at, amount) SELECT id, frees_at, used FROM queuety.gates;
-INSERT INTO queuety.lines (id, gate, first_job, checked_at, priority, tenant, queue, name, gates, capacities, needs)
-SELECT id, id, 0, version, 0, '', 'queue' || id % 5, 'app.Job' || id % 20, ARRAY[id], '{{5}}',
-       jsonb_build_array(jsonb_build_object('id', id, 'reason', kind || ' ' || key))
-FROM queuety.gates
-"""
 TO_DRAIN = """
 INSERT INTO queuety.live (run_at, max_attempts, priority, name, queue, payload)
 SELECT now(), 3, 0, 'noop', 'drain', '{}' FROM generate_series(1, $1::int)
 """
 DRAINED = "SELECT coalesce(sum(n), 0)::bigint FROM queuety.job_counts WHERE queue = 'drain'"
 
+# {old} is among the oldest jobs, and {waiting} waits at a limit. Each job's order_id is its own id.
 COMMANDS = [
     "--help",
     "status",
     "list",
-    "list --status completed",
     "list --status buried",
     "list --status processing",
-    "list --name app.Rare",
-    "list --name app.Nothing",
-    "list --queue queue1 --name app.Job2",
+    "list --name-contains rare",
+    "list --where user_id=7",
+    "list --where order_id={old}",
+    "list --where order_id={old} --all",
+    "errors",
     "limits",
     "inspect {waiting}",
 ]
 PAGES = [
     "/",
+    "/?span=604800",
     "/jobs",
     "/jobs?status=buried",
-    "/jobs?name=app.Rare",
+    "/jobs?status=processing",
+    "/jobs?queue=queue1",
+    "/jobs?name_contains=rare",
+    "/jobs?tenant=shop7",
+    "/jobs?order_key=unused",
+    "/jobs?limit=key_7",
+    "/jobs?flow=1",
+    "/jobs?since=5d&until=4d",
+    "/jobs?where=user_id=7",
+    "/jobs?where=order_id={old}",
+    "/jobs?q=nowhere",
+    "/jobs?error=order+{old}",
+    "/jobs?status=unfinished,buried&name=app.Job10&error_type=ConnectionError&error_place=jobs.py:10+in+handle",
     "/jobs/{waiting}",
-    "/workers",
+    "/errors",
     "/limits",
     "/flows",
+    "/flows/1",
     "/schedules",
+    "/workers",
 ]
-TABS = ["/", "/jobs", "/limits"]
+# The paths that are left open in browsers while a worker drains a queue.
+TABS = {
+    "the queues, jobs and limits pages": ["/", "/jobs", "/limits"],
+    "the errors page, and a payload search that finds nothing": ["/errors", "/jobs?q=nowhere"],
+}
 
-Reading = Callable[[], Awaitable[None]]
+Reading = Callable[[], Awaitable[str]]
 
 
 class Noop(Job, name="noop"):
@@ -99,71 +92,70 @@ async def work(parent: Parent, dsn: str) -> None:
         await asyncio.Future()
 
 
-async def load(db: asyncpg.Connection, finished: int, live: int) -> None:
-    for first in range(1, finished + 1, 250_000):
-        await db.execute(FINISHED, first, min(first + 249_999, finished))
-    await db.execute(f"ALTER TABLE queuety.live ALTER id RESTART {finished + 1}")
-    await db.execute(LIVE, live)
-    await db.execute(GATES)
-    await db.execute("VACUUM ANALYZE")
-    await db.execute("CHECKPOINT")
-
-
-async def command(arguments: str) -> None:
+async def command(arguments: str) -> str:
+    """Returns what it printed beside its table."""
     process = await asyncio.create_subprocess_exec(
         EXECUTABLE, *arguments.split(), stdout=asyncio.subprocess.DEVNULL, stderr=asyncio.subprocess.PIPE
     )
-    _, errors = await process.communicate()
+    _, notes = await process.communicate()
     if process.returncode:
-        raise RuntimeError(f"`{arguments}` failed: {errors.decode()}")
+        raise RuntimeError(f"`{arguments}` failed: {notes.decode()}")
+    return notes.decode()
 
 
 @asynccontextmanager
-async def dashboard() -> AsyncIterator[Callable[[str], Awaitable[None]]]:
+async def dashboard() -> AsyncIterator[httpx.AsyncClient]:
     process = await asyncio.create_subprocess_exec(EXECUTABLE, "dashboard", "--port=0", stdout=asyncio.subprocess.PIPE)
     try:
         site = re.search(r"http://[^/\s]+", (await process.stdout.readline()).decode())[0]
-
-        def get(path: str) -> None:
-            with urlopen(f"{site}{path}{'&' if '?' in path else '?'}token={TOKEN}") as response:
-                response.read()
-
-        yield partial(asyncio.to_thread, get)
+        async with httpx.AsyncClient(base_url=site, timeout=60, trust_env=False) as client:
+            yield client
     finally:
         process.send_signal(signal.SIGTERM)
         await process.wait()
 
 
-async def timed(reading: Reading) -> float:
+async def get(client: httpx.AsyncClient, path: str) -> str:
+    response = await client.get(httpx.URL(path).copy_add_param("token", TOKEN))
+    return response.raise_for_status().text
+
+
+async def timed(reading: Reading) -> tuple[float, str]:
     began = time.perf_counter()
-    await reading()
-    return time.perf_counter() - began
+    text = await reading()
+    return time.perf_counter() - began, text
 
 
-async def time_readings(waiting: int, runs: int) -> None:
-    print("| Reading | Median, s | Slowest, s |\n|---|--:|--:|")
+async def time_readings(finished: int, live: int, runs: int) -> None:
+    print("| Reading | Median, s | Slowest, s | Jobs looked at, if not all |\n|---|--:|--:|--:|")
+    ids = {"old": 1008, "waiting": finished + 1}
 
-    def show(label: str, times: list[float]) -> None:
-        print(f"| {label} | {statistics.median(times):.2f} | {max(times):.2f} |", flush=True)
+    def show(label: str, results: list[tuple[float, str]]) -> None:
+        times = [seconds for seconds, _ in results]
+        reach = re.search(r"as far as job #?(\d+)", results[-1][1])
+        looked = f"{finished + live - int(reach[1]):,}" if reach else ""
+        print(f"| `{label.format(**ids)}` | {statistics.median(times):.2f} | {max(times):.2f} | {looked} |", flush=True)
 
     for arguments in COMMANDS:
-        reading = partial(command, arguments.format(waiting=waiting))
-        show(f"`{arguments.format(waiting='ID')}`", [await timed(reading) for _ in range(runs)])
-    for path in PAGES:
-        times = []
-        for _ in range(runs):
-            async with dashboard() as get:  # A new one each time, so that nothing is reused.
-                times.append(await timed(partial(get, path.format(waiting=waiting))))
-        show(f"page `{path.format(waiting='ID')}`", times)
+        show(arguments, [await timed(partial(command, arguments.format(**ids))) for _ in range(runs)])
+    async with dashboard() as client:
+        for path in PAGES:
+            results = []
+            for _ in range(runs):
+                # Any action makes the dashboard forget the readings that it would otherwise reuse.
+                await client.post("/queues/resume", params={"queue": "queue1", "token": TOKEN})
+                results.append(await timed(partial(get, client, path.format(**ids))))
+            show(path, results)
 
 
-async def poll(reading: Reading, every: float) -> None:
+async def keep_open(client: httpx.AsyncClient, path: str) -> None:
+    """Refresh a page as dashboard.js does."""
     while True:
-        await reading()
-        await asyncio.sleep(every)
+        seconds, _ = await timed(partial(get, client, path))
+        await asyncio.sleep(min(max(2, 20 * seconds), 20))
 
 
-async def drain_rate(db: asyncpg.Connection, dsn: str, jobs: int, pollers: list[tuple[Reading, float]]) -> float:
+async def drain_rate(db: asyncpg.Connection, dsn: str, jobs: int, client: httpx.AsyncClient, paths: list[str]) -> float:
     await db.execute(TO_DRAIN, jobs)
     await db.execute("VACUUM ANALYZE queuety.live")
     await db.execute("CHECKPOINT")
@@ -171,7 +163,7 @@ async def drain_rate(db: asyncpg.Connection, dsn: str, jobs: int, pollers: list[
     async with child(work, dsn) as worker, asyncio.TaskGroup() as group:
         await worker.receive()
         began = time.perf_counter()
-        tasks = [group.create_task(poll(*poller)) for poller in pollers]
+        tasks = [group.create_task(keep_open(client, path)) for path in paths]
         while await db.fetchval(DRAINED) < goal:
             await asyncio.sleep(0.05)
         for task in tasks:
@@ -180,17 +172,13 @@ async def drain_rate(db: asyncpg.Connection, dsn: str, jobs: int, pollers: list[
 
 
 async def time_drains(db: asyncpg.Connection, dsn: str, jobs: int, runs: int) -> None:
-    async with dashboard() as get:
-        cases = {
-            "nothing": [],
-            "three dashboard pages, each every 2 s": [(partial(get, path), 2) for path in TABS],
-            "`status` and `list`, each every 10 s": [(partial(command, name), 10) for name in ("status", "list")],
-        }
+    async with dashboard() as client:
+        cases = {"nothing": [], **TABS}
         rates: dict[str, list[float]] = {label: [] for label in cases}
         for _ in range(runs):
-            for label, pollers in cases.items():
-                rates[label].append(await drain_rate(db, dsn, jobs, pollers))
-    print(f"\n| Polled while a worker drains {jobs:,} jobs | Median, jobs/s | Each run |\n|---|--:|--:|")
+            for label, paths in cases.items():
+                rates[label].append(await drain_rate(db, dsn, jobs, client, paths))
+    print(f"\n| Open while a worker drains {jobs:,} jobs | Median, jobs/s | Each run |\n|---|--:|--:|")
     for label, each in rates.items():
         print(f"| {label} | {statistics.median(each):,.0f} | {', '.join(f'{rate:,.0f}' for rate in each)} |")
 
@@ -199,16 +187,16 @@ async def main(server_dsn: str, args: argparse.Namespace) -> None:
     async with fresh_database(server_dsn) as dsn, connect(dsn) as db:
         os.environ.update(QUEUETY_DSN=dsn, QUEUETY_DASHBOARD_TOKEN=TOKEN)
         await command("migrate")
-        await load(db, args.finished, args.live)
+        await load(db, dsn, args.finished, args.live)
         print(f"{args.finished:,} finished jobs and {args.live:,} live ones, of which 90% wait at {KEYS:,} limits.")
         print(await machine(server_dsn), end="\n\n")
-        await time_readings(args.finished + 1, args.runs)
+        await time_readings(args.finished, args.live, args.runs)
         await time_drains(db, dsn, args.drain, args.runs)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.admin", description=__doc__)
-    for name, default in ("finished", 5_000_000), ("live", 1_000_000), ("drain", 500_000), ("runs", 3):
+    for name, default in ("finished", 5_000_000), ("live", 1_000_000), ("drain", 1_000_000), ("runs", 3):
         parser.add_argument(f"--{name}", type=int, default=default, help="(default: %(default)s)")
     parser.add_argument("--dsn", help="a superuser's postgresql:// URL (default: a temporary embedded server)")
     arguments = parser.parse_args()
