@@ -14,7 +14,7 @@ from ..core.info import Status
 from .query import number, offset_of, text
 from .queues import queue_rows
 from .render import HEADERS, render
-from .search import PAGE, errors, jobs, question
+from .search import PAGE, errors, jobs, question, with_form
 
 SPANS = (60, 300, 900)
 
@@ -87,13 +87,13 @@ async def schedules(admin: Admin, request: Request) -> Response:
 
 ROUTES: dict[str, Page] = {
     "/": overview,
-    "/jobs": jobs,
+    "/jobs": partial(with_form, "/jobs", jobs),
     "/jobs/{id:int}": job,
     "/jobs/{id:int}/payload": partial(job_value, "payload"),
     "/jobs/{id:int}/result": partial(job_value, "result"),
     "/jobs/retry-all": partial(question, "Retry", Admin.select_to_retry),
     "/jobs/cancel-all": partial(question, "Cancel", Admin.select_to_cancel),
-    "/errors": errors,
+    "/errors": partial(with_form, "/errors", errors),
     "/workers": workers,
     "/limits": limits,
     "/flows": flows,

@@ -34,6 +34,15 @@ def offset_of(request: Request) -> int:
     return whole_number("offset", number(request, "offset") or 0, 0, MAX_COUNT)
 
 
+def filter_params(request: Request) -> dict[str, Any]:
+    """The parameters that select jobs, as they were typed. `where` is a list, and statuses are joined by commas."""
+    params: dict[str, Any] = {}
+    for name in (_RENAMED.get(field, field) for field in _FIELDS):
+        if values := [value for value in request.query_params.getlist(name) if value.strip()]:
+            params[name] = values if name == "where" else ",".join(values) if name == "status" else values[-1]
+    return params
+
+
 @dataclass(frozen=True)
 class ShownFilter:
     """A page's filter, and the query parameters that it came from, which the page's links and buttons pass on."""
@@ -43,14 +52,10 @@ class ShownFilter:
 
     @classmethod
     def of(cls, request: Request) -> ShownFilter:
-        params: dict[str, Any] = {}
-        conditions: dict[str, Any] = {}
-        for field in _FIELDS:
-            name = _RENAMED.get(field, field)
-            if values := [value for value in request.query_params.getlist(name) if value.strip()]:
-                params[name] = values if field == "where" else ",".join(values) if field == "status" else values[-1]
-                conditions[field] = _condition(request, field, params[name])
-        return cls(JobFilter(**conditions), params)
+        params = filter_params(request)
+        names = {field: _RENAMED.get(field, field) for field in _FIELDS}
+        given = {field: _condition(request, field, params[name]) for field, name in names.items() if name in params}
+        return cls(JobFilter(**given), params)
 
     def changed(self, **params: object) -> dict[str, Any]:
         """The parameters with these set, or removed by None."""
@@ -72,7 +77,7 @@ class ShownFilter:
         return self.changed(**{_RENAMED.get(field, field): None})
 
 
-def _condition(request: Request, field: str, value: Any) -> object:
+def _condition(request: Request, field: str, value: Any) -> Any:
     match field:
         case "status":
             return value.split(",")

@@ -9,10 +9,11 @@ from time import monotonic
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from ..admin import Admin, JobFilter, JobPage, Selection, Tally
+from ..admin import Admin, JobFilter, JobPage, NotFound, Selection, Tally
 from ..admin.filters import RETRYABLE, UNFINISHED, id_in
 from ..core.info import Status
-from .query import ShownFilter, number, offset_of, text
+from ..flows import FlowNotFound
+from .query import ShownFilter, filter_params, number, offset_of, text
 from .render import render, url
 
 PAGE = 50
@@ -78,6 +79,17 @@ async def errors(admin: Admin, request: Request) -> Response:
     page = await admin.errors(shown.matching, within=_timer(request)())
     queues = await admin.queue_names()
     return await render(request, "errors", shown=shown, page=page, offset=offset, size=PAGE, queues=queues)
+
+
+async def with_form(path: str, page: Callable[..., Awaitable[Response]], admin: Admin, request: Request) -> Response:
+    """A filter that is not valid is shown again as it was typed, so that it can be put right."""
+    try:
+        return await page(admin, request)
+    except (ValueError, NotFound, FlowNotFound) as error:
+        shown = ShownFilter(JobFilter(), filter_params(request))
+        response = await render(request, "bad_filter", path=path, shown=shown, queues=[], message=str(error))
+        response.status_code = 400 if isinstance(error, ValueError) else 404
+        return response
 
 
 async def question(verb: str, select: Callable[..., Awaitable[Selection]], admin: Admin, request: Request) -> Response:

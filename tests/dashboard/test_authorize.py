@@ -88,7 +88,7 @@ async def test_a_login_redirect_does_not_repeat_a_post(app, authorize):
 async def test_a_visitor_sees_only_the_buttons_that_they_may_use(app, authorize, labels):
     ref, batch = await buried(app), await Batch([Mail()]).dispatch()
     async with mounted(app, authorize) as web:
-        paths = [*PAGES, "/jobs?status=buried", f"/jobs/{ref.id}", f"/flows/{batch.id}"]
+        paths = [*PAGES, "/jobs?status=buried", "/jobs/cancel-all", f"/jobs/{ref.id}", f"/flows/{batch.id}"]
         text = "".join([(await web.get(path)).text for path in paths])
     assert set(re.findall('method="post"[^>]*><button[^>]*>([^<]*)', text)) == labels
 

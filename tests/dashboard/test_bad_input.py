@@ -48,6 +48,13 @@ async def test_markup_and_escapes_are_text_and_such_a_throttle_can_be_reset(app,
         ("GET /jobs?queue=typo", 404, "no queue 'typo'"),
         ("GET /jobs?name=%00", 400, "control characters"),
         ("GET /jobs?before=-1", 400, "must be a whole number"),
+        ("GET /jobs?where=order_id", 400, "takes FIELD=VALUE"),
+        ("GET /jobs?since=soon", 400, "must be a time such as"),
+        ("GET /jobs?until=0001-01-01T00:00%2B10:00", 400, "must be in a year"),
+        ("GET /errors?flow=7", 404, "no chain or batch 7"),
+        ("GET /jobs/retry-all?status=completed", 400, "not completed ones"),
+        ("POST /jobs/cancel-all?as_of=1s&count=" + "9" * 30, 400, "must be from 0"),
+        ("POST /flows/7/retry", 404, "no chain or batch 7"),
         ("GET /?queue=typo", 404, "no queue 'typo'"),
         ("GET /flows/7", 404, "no chain or batch 7"),
         ("GET /static/missing.css", 404, "Not Found"),
@@ -63,7 +70,7 @@ async def test_bad_input_gets_a_page_that_names_it(web, request_line, status, me
     assert f"http://host{PREFIX}/static/dashboard.css" in links(response)
 
 
-@pytest.mark.parametrize("name", ["count", "subject", "span", "offset", "before", "after"])
+@pytest.mark.parametrize("name", ["count", "subject", "span", "offset", "before", "after", "q", "flow", "since"])
 @pytest.mark.parametrize("digits", [30, 400, 5000])
 async def test_a_huge_number_is_never_a_server_error(app, web, name, digits):
     batch = await Batch([Mail()]).dispatch()

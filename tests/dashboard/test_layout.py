@@ -24,7 +24,7 @@ class LongNamed(Mail, name=LONG):
 async def test_nothing_is_off_screen_or_cut_off(app, admin, page, site):
     app.schedule(LongNamed(), cron="0 3 1 1 *", timezone="America/Argentina/Buenos_Aires", queue=LONG)
     async with app.worker():
-        failed = await LongNamed(LONG * 3, fails=True, under="throttle").dispatch(queue=LONG)
+        failed = await LongNamed(LONG * 3, fails=True, under="throttle").dispatch(queue=LONG, tenant=LONG)
         await reaches(failed, "buried")
         waiter = await LongNamed(LONG * 3, under="throttle").dispatch(queue=LONG)
         await reaches(waiter, "waiting")
@@ -32,8 +32,10 @@ async def test_nothing_is_off_screen_or_cut_off(app, admin, page, site):
         await reaches(chain.jobs[1], "buried")
         await eventually(admin.schedules)
         details = [f"/jobs/{failed.id}", f"/jobs/{waiter.id}", f"/flows/{chain.id}", f"/?queue={LONG}"]
-        for path in *PAGES, *details, "/jobs?status=buried":
+        filtered = f"/jobs?name={LONG}&queue={LONG}&where=text={LONG * 3}"
+        for path in *PAGES, *details, "/jobs?status=buried", filtered, f"/errors?where={LONG}":
             await page.goto(site + path)
+            await page.evaluate("document.querySelector('#filters details')?.setAttribute('open', '')")
             for width in 390, 800, 1100, 1400:
                 await page.set_viewport_size({"width": width, "height": 800})
                 assert await page.evaluate(CUT_OFF) == [], (path, width)
