@@ -64,6 +64,10 @@ class JobContext(Holder, Protocol):
     """Once the run is over, the name of the middleware that it did not get past."""
 
     @property
+    def deferrals(self) -> int:
+        """How many runs have ended by deferring the job."""
+
+    @property
     def trace(self) -> str | None:
         """What the app's `trace_hook` returned at dispatch."""
 

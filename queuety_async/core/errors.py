@@ -98,6 +98,10 @@ class Defer(Signal):
         super().__init__(self.reason or f"deferred for {self.seconds:g} s")
 
 
+class ExcusedFailure(Defer):
+    """A deferral in place of a failure that was not the job's fault. These are counted apart, to be bounded."""
+
+
 class Skip(Signal):
     """End the job as `skipped`."""
 

@@ -214,8 +214,8 @@ class Holder(Protocol):
         """How many runs in a row have ended with the death of their worker."""
 
     @property
-    def deferrals(self) -> int:
-        """How many runs have ended by deferring the job."""
+    def excused_failures(self) -> int:
+        """How many of the job's failures a circuit breaker has put down to an outage, so that they spent no attempt."""
 
     @property
     def timeout_error(self) -> Exception | None:

@@ -87,8 +87,8 @@ class Permit(Owner):
         return self._job is not None and self._may_defer
 
     @property
-    def deferrals(self) -> int:
-        return 0 if self._job is None else self._job.deferrals
+    def excused_failures(self) -> int:
+        return 0 if self._job is None else self._job.excused_failures
 
     @property
     def timeout_error(self) -> Exception | None:

@@ -74,7 +74,7 @@ class Owner:
         return 0
 
     @property
-    def deferrals(self) -> int:
+    def excused_failures(self) -> int:
         return 0
 
     @property

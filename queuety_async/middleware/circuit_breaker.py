@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from ..core.checks import Duration, exception_types, key_of, seconds_of
-from ..core.errors import Bury, Defer, deciding, failures_in
+from ..core.errors import Bury, ExcusedFailure, deciding, failures_in
 from ..core.gates import Gate, GateState, Holder, Slot
 from ..core.job import Job
 from ..limits.guard import Guard, Scope
 
-# A job that has been deferred this often spends attempts on its failures even in an outage, so that it ends.
+# A job that has been excused this many failures spends attempts on the rest even in an outage, so that it ends.
 MAX_FREE_FAILURES = 10
 # The first failures of an outage come before the breaker can know of it. Each waits this long for more news.
 VERDICT_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2)
@@ -82,7 +82,8 @@ class CircuitBreaker(Guard):
 
     async def _defer_in_outage(self, gate: Gate, holder: Holder, error: BaseException) -> None:
         """The job is put off for longer than the breaker is, so that the next probe is another job if there is one."""
-        if holder.deferrals >= MAX_FREE_FAILURES or not holder.can_retry or isinstance(deciding(error), Bury):
+        excused = holder.excused_failures
+        if excused >= MAX_FREE_FAILURES or not holder.can_retry or isinstance(deciding(error), Bury):
             return
         state = await holder.look(gate)
         for pause in VERDICT_PAUSES:
@@ -91,7 +92,7 @@ class CircuitBreaker(Guard):
             await asyncio.sleep(pause)
             state = await holder.look(gate)
         if state.closed_for:
-            raise Defer(1.5 * state.closed_for, f"{gate} is open, after {type(error).__name__}") from error
+            raise ExcusedFailure(1.5 * state.closed_for, f"{gate} is open, after {type(error).__name__}") from error
         if self._is_outage(state):
             reason = f"{gate} has seen {state.failures_in_a_row} failures in a row, such as {type(error).__name__}"
-            raise Defer(min(2**holder.deferrals, self.window / 2), reason) from error
+            raise ExcusedFailure(min(2**excused, self.window / 2), reason) from error

@@ -69,8 +69,8 @@ class StepOwner(Owner):
         return self._run.losses
 
     @property
-    def deferrals(self) -> int:
-        return self._run.deferrals
+    def excused_failures(self) -> int:
+        return self._run.excused_failures
 
     @property
     def timeout_error(self) -> Exception | None:

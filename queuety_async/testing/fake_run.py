@@ -31,7 +31,7 @@ class FakeRun(Generic[R]):
     `state` is what the handler finds in `current_job().app.state`.
     """
 
-    id, attempt, losses, deferrals, waited = 1, 1, 0, 0, 0.0
+    id, attempt, losses, deferrals, excused_failures, waited = 1, 1, 0, 0, 0, 0.0
     started, is_over, can_retry, may_be_skipped = True, False, True, False
     trace = timeout_error = stopped_by = threads = None
     layer_locks: frozenset[int] = frozenset()

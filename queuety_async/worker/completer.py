@@ -236,6 +236,8 @@ def _requeued_runs(entries: list[Entry]) -> RequeuedRuns:
 def _stored_kind(entry: Entry) -> str:
     if entry.outcome.is_suspension:
         return "suspended"
+    if entry.outcome.is_excused:
+        return "excused"
     # A wait that begins after the handler has, as for a 429, counts as a deferral.
     return "deferred" if entry.line and entry.run.started else entry.outcome.kind
 

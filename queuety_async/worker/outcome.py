@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from ..core.checks import printable
-from ..core.errors import Bury, Cancel, Defer, PayloadError, Return, Skip, deciding, is_failure
+from ..core.errors import Bury, Cancel, Defer, ExcusedFailure, PayloadError, Return, Skip, deciding, is_failure
 from ..core.gates import Gate, Wait
 from ..core.job import registry, result_type
 from ..core.options import JobOptions
@@ -30,6 +30,8 @@ class Outcome(msgspec.Struct, frozen=True):
     gate: Gate | None = None
     is_suspension: bool = False
     """Whether it waits in the middle of its handler: at `gate`, or else for one of its steps."""
+    is_excused: bool = False
+    """Whether it is deferred in place of failing."""
 
     def without_data(self, refusal: str) -> Outcome:
         """The same fate for the job, without what PostgreSQL may have refused to store."""
@@ -67,7 +69,8 @@ def _decide(run: Run, error: BaseException) -> Outcome:
         case Defer() if not is_failure(error):
             # A job that comes back at the end of its retry_for is buried then, without running.
             delay = min(float(error.seconds), max(run.retry_time_left, 0))
-            return Outcome("deferred", printable(error.reason or f"deferred for {error.seconds:g} s"), delay=delay)
+            reason = printable(error.reason or f"deferred for {error.seconds:g} s")
+            return Outcome("deferred", reason, delay=delay, is_excused=isinstance(error, ExcusedFailure))
         case Bury():
             return Outcome("buried", printable(error.reason), error=error.__cause__ or error)
         case _:

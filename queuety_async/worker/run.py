@@ -151,6 +151,10 @@ class Run(Owner):
         return self.details.deferrals
 
     @property
+    def excused_failures(self) -> int:
+        return self.details.excused
+
+    @property
     def trace(self) -> str | None:
         return self.details.trace
 
@@ -184,7 +188,9 @@ class Run(Owner):
         self.attempt = 1
         if (details := self.details).retry_for is not None or details.losses or details.deferrals:
             retry_in = details.retry_for and monotonic() - self.claimed_at + details.retry_for
-            self.details = msgspec.structs.replace(details, losses=0, deferrals=0, deferred=False, retry_in=retry_in)
+            self.details = msgspec.structs.replace(
+                details, losses=0, deferrals=0, excused=0, deferred=False, retry_in=retry_in
+            )
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         for name, value in ("done", done), ("total", 0 if total is None else total):

@@ -93,6 +93,7 @@ class Details(msgspec.Struct, frozen=True, gc=False):
     losses: int = 0
     is_suspect: bool = False
     deferrals: int = 0
+    excused: int = 0
     deferred: bool = False
     trace: str | None = None
     context: str | None = None

@@ -122,6 +122,20 @@ async def test_an_outage_after_a_healthy_spell_spends_no_attempts_while_the_shar
     assert (await ref.info()).errors == []
 
 
+async def test_a_job_that_has_often_been_deferred_for_other_reasons_is_still_excused_in_an_outage(app):
+    breaker = CircuitBreaker("api", window=2)
+    for _ in range(10):
+        await call(breaker, ConnectionError)
+    app.state.calls, app.state.is_down = 0, True
+    ref = await Call().dispatch()
+    await sql(app, "UPDATE queuety.live SET deferrals = 50")
+    async with app.worker():
+        await eventually(lambda: sql(app, "SELECT FROM queuety.jobs WHERE deferrals > 50 OR errors IS NOT NULL"))
+        app.state.is_down = False
+        await ref.result(timeout=30)
+    assert (await ref.info()).errors == []
+
+
 @pytest.mark.parametrize("by_layer", [False, True])
 async def test_jobs_that_bury_themselves_do_not_trip_it(app, by_layer):
     await app.dispatch_many([Gone(by_layer)] * 60)

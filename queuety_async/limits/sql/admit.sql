@@ -37,8 +37,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- What newcomers of one priority ask of one gate. Asks at the same gate have the same `number`, which is the position of
--- the first, and the same `amount`, which is their total. `cost` is that of the first newcomer.
+-- What newcomers of one priority ask of one gate. Asks at the same gate have the same `number`, which is the position
+-- of the first, and the same `amount`, which is their total. `cost` is that of the first newcomer.
 CREATE TYPE queuety.ask AS (
     id bigint, kind text, key text, capacity int, span float8, decay float8, expires float8, policy jsonb,
     amount bigint, number int, priority int, cost int, wants_advance boolean

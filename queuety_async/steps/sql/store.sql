@@ -21,7 +21,7 @@ $$;
 CREATE FUNCTION queuety.refresh_attempts(jobs bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     UPDATE queuety.live j
-    SET attempts = (j.status = 'processing')::int, losses = 0, deferrals = 0, deferred = false,
+    SET attempts = (j.status = 'processing')::int, losses = 0, deferrals = 0, excused = NULL, deferred = false,
         retry_until = queuety.after(j.retry_for)
     FROM unnest(jobs) job WHERE j.id BETWEEN job AND job AND queuety.has_spent_attempts(j);
 END $$;

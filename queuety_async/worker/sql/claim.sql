@@ -92,7 +92,7 @@ END $$;
 CREATE FUNCTION queuety.run_details(j queuety.live) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT json_strip_nulls(json_build_object(
         'losses', j.losses, 'is_suspect', queuety.is_suspect(j.losses),
-        'deferrals', j.deferrals, 'deferred', j.deferred,
+        'deferrals', j.deferrals, 'excused', j.excused, 'deferred', j.deferred,
         'trace', j.trace, 'context', j.context, 'line', j.line, 'stack', j.stack,
         'retry_for', j.retry_for, 'has_steps', j.has_steps,
         'kept_locks', CASE WHEN j.has_steps THEN queuety.locks_kept_by(j.id) END,

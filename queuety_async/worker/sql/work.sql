@@ -3,7 +3,8 @@
 
 -- Puts running jobs back. Each kind is 'failed', 'deferred', 'waiting', 'suspended', 'returned' or 'lost', and only
 -- a failure spends its attempt. A job goes to its line if it is given one. Otherwise a suspended one waits for its
--- steps, and any other goes back to its lane, after its delay if it has one.
+-- steps, and any other goes back to its lane, after its delay if it has one. 'excused' is a deferral with a count of
+-- its own.
 CREATE FUNCTION queuety.requeue(
     ids bigint[], claim_numbers int[], kinds text[], delays float8[], reasons text[], new_errors text[],
     lines bigint[], stacks bigint[], new_costs text[], OUT moved bigint[]
@@ -26,11 +27,13 @@ BEGIN
             reason = CASE WHEN j.cancelling IS NULL THEN o.reason ELSE j.reason END,
             attempts = j.attempts - (kind <> 'failed')::int, errors = queuety.add_error(j.errors, o.error),
             deferrals = j.deferrals + (kind = 'deferred')::int,
+            excused = CASE WHEN given_kind = 'excused' THEN coalesce(j.excused, 0) + 1 ELSE j.excused END,
             deferred = kind = 'deferred' OR (j.deferred AND kind NOT IN ('failed', 'suspended')),
             retry_until = coalesce(j.retry_until, j.run_at + j.retry_for * interval '1 second')
         FROM (SELECT unnest(ids), unnest(claim_numbers), unnest(kinds), unnest(delays), unnest(reasons),
                      unnest(new_errors), unnest(lines), unnest(stacks), unnest(new_costs)
-             ) o(id, claim, kind, delay, reason, error, line, stack, costs)
+             ) o(id, claim, given_kind, delay, reason, error, line, stack, costs),
+             LATERAL (SELECT CASE WHEN given_kind = 'excused' THEN 'deferred' ELSE given_kind END) k(kind)
         WHERE j.id BETWEEN o.id AND o.id AND j.claims = o.claim AND j.status = 'processing'
         RETURNING j.id, j.queue, j.priority, j.tenant, j.run_at, j.place, j.cancelling, kind
     ), counted AS (

@@ -15,6 +15,7 @@ ALTER TABLE queuety.live
     ADD retry_until timestamptz,                        -- It is set as the job first comes back from a run.
     ADD expires_at timestamptz,
     ADD deferrals int NOT NULL DEFAULT 0,
+    ADD excused int,                                    -- This many of those were failures in an outage.
     ADD deferred boolean NOT NULL DEFAULT false,        -- The last run that ended by itself deferred the job.
     ADD cancelling text,                                -- It is 'now' or 'after this run', if someone has asked.
     ADD generation int NOT NULL DEFAULT 0,              -- It tells apart the debounced jobs that share a key.
