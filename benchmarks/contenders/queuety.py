@@ -59,8 +59,10 @@ class LocksInRuns(Plain):
 
 
 class HotLock(Plain):
+    """Within another layer, each job gets the lock through the database, as slow jobs and other workers' jobs do."""
+
     def middleware(self):
-        return [WithoutOverlapping(key="shared", wait=True)]
+        return [Timeout(seconds=60), WithoutOverlapping(key="shared", wait=True)]
 
 
 async def nothing() -> None:
@@ -98,7 +100,7 @@ class Adapter(PythonContender):
         "in-order": "keys in rotation",
         "locks": "`WithoutOverlapping`, keys in rotation",
         "lock-runs": f"{RUN} jobs of one key, then {RUN} of the next",
-        "hot-lock": "one key",
+        "hot-lock": "one key, within a `Timeout` so that the lock passes through the database",
         "steps": f"{STEPS} calls of `steps.run`",
     }
     busy = "SELECT max(id) IS NOT NULL FROM queuety.live"

@@ -22,7 +22,9 @@ class WithoutOverlapping(Guard):
         self.wait = self.waits = wait
 
     def gate(self, job: Job | None) -> Gate:
-        return Gate("WithoutOverlapping", self.key_for(job), limit=1, expires=self.release_after)
+        # Keys that jobs wait for come again and again. The others are mostly one job's own.
+        make = Gate.cached if self.wait else Gate
+        return make("WithoutOverlapping", self.key_for(job), limit=1, expires=self.release_after)
 
     def refusal(self, slot: Slot, holder: Holder) -> Exception:
         # A job is only ever skipped for a holder that is known to be running, and a half-done one never.
