@@ -82,8 +82,14 @@ class ActionsAdmin(SearchAdmin):
         return await self._act_on_matches(_purgeable(matching), most, as_of, "admin_purge", matching.statuses)
 
     async def _select(self, matching: JobFilter, within: Duration | None, **narrowing: bool) -> Selection:
-        tally = await self._tally(matching, Search(self._search, matching, within, **narrowing))
-        return Selection(matching, tally.total, tally.at, tally.reach is None)
+        await self._check(matching)
+        at = await self._now()
+        search = Search(self._search, matching, within, as_of=at, **narrowing)
+        return Selection(matching, (await search.counts()).total(), at, search.reach is None)
+
+    async def _now(self) -> datetime:
+        now: datetime = (await self.app.db.fetch("admin_now"))[0][0]
+        return now
 
     async def _bounds(self, chosen: JobFilter | Selection, **conditions: Any) -> tuple[JobFilter, int, datetime]:
         """An action ends even if jobs keep arriving, or come back."""

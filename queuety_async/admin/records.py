@@ -91,10 +91,9 @@ class JobPage:
 
 @dataclass(frozen=True)
 class Tally:
-    """The matches of a filter as of `at`. `counts` has every status. With a `reach`, there may be more."""
+    """The matches of a filter. `counts` has every status. With a `reach`, there may be more."""
 
     counts: dict[str, int]
-    at: datetime
     reach: Reach | None
 
     @property

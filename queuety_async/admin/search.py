@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import replace
-from datetime import datetime
 from itertools import chain, repeat
 from math import inf
 from time import monotonic
@@ -69,7 +68,7 @@ class Search:
                 break
         return found[:wanted]
 
-    async def counts(self) -> dict[str, int]:
+    async def counts(self) -> Counter[str]:
         counts: Counter[str] = Counter()
         async for found in self.stretches("counts"):
             counts.update(found)
@@ -122,7 +121,10 @@ class SearchAdmin(AdminBase):
         matching = filter_of(matching, conditions)
         if matching.given().keys() <= {"status", "queue"}:
             return await self._totals(matching)
-        return await self._tally(matching, Search(self._scans.fetch, matching, within))
+        search = Search(self._scans.fetch, matching, within)
+        if not (counts := await search.counts()):
+            await self._check(matching)
+        return Tally({status.value: counts[status] for status in Status}, search.reach)
 
     async def errors(
         self, matching: JobFilter | None = None, /, *, within: Duration | None = None, **conditions: Any
@@ -143,28 +145,17 @@ class SearchAdmin(AdminBase):
             await self._check(matching)
         return ErrorPage(sorted(groups.values(), key=lambda group: (-group.count, -group.job)), search.reach)
 
-    async def _tally(self, matching: JobFilter, search: Search) -> Tally:
-        at = await self._now()
-        counts = await search.counts()
-        if not counts:
-            await self._check(matching)
-        return Tally({status.value: counts[status] for status in Status}, at, search.reach)
-
     async def _totals(self, matching: JobFilter) -> Tally:
         """Queues have running totals, so history need not be read."""
         await self._check(matching)
-        at, rows = await self._now(), await self.app.db.fetch("admin_queues")
+        rows = await self.app.db.fetch("admin_queues")
         if not all(status.is_final for status in matching.statuses):
             rows += await self._scans.fetch("admin_live_counts")
         counts = {status.value: 0 for status in Status}
         for queue, status, count, *_ in rows:
             if status in matching.statuses and matching.queue in (None, queue):
                 counts[status] += count
-        return Tally(counts, at, None)
-
-    async def _now(self) -> datetime:
-        now: datetime = (await self.app.db.fetch("admin_now"))[0][0]
-        return now
+        return Tally(counts, None)
 
     async def _page(self, ids: list[int], limit: int) -> JobPage:
         return JobPage(await self.summaries(ids[:limit]), ids[limit - 1] if len(ids) > limit else None)

@@ -61,6 +61,11 @@ class ShownFilter:
         """The parameters with these set, or removed by None."""
         return self.params | params
 
+    def pinned(self) -> dict[str, Any]:
+        """The parameters, with a time such as "15m" replaced by the moment that it stood for."""
+        since, until = self.matching.since, self.matching.until
+        return self.changed(since=since and since.isoformat(), until=until and until.isoformat())
+
     def chips(self) -> list[tuple[str, dict[str, Any]]]:
         """Each condition in words, and the parameters that are left without it."""
         return [(words, self._without(field, value)) for field, value, words in self.matching.phrases()]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from ..admin import Admin, JobFilter, JobPage, NotFound, Selection, Tally
+from ..admin import Admin, JobFilter, JobPage, NotFound, Selection
 from ..admin.filters import RETRYABLE, UNFINISHED, id_in
 from ..core.info import Status
 from ..flows import FlowNotFound
@@ -43,10 +44,10 @@ async def jobs(admin: Admin, request: Request) -> Response:
     return await render(request, "jobs", **values, **_bulk_labels(matching, page, tabs))
 
 
-def _bulk_labels(matching: JobFilter, page: JobPage, tabs: Tally | None) -> dict[str, str | None]:
+def _bulk_labels(matching: JobFilter, page: JobPage, tabs: Mapping[str, int] | None) -> dict[str, str | None]:
     """A bulk button needs a filter, and a match that it would take. Its label says so if it would leave others."""
     present = {job.status for job in page.jobs}
-    present.update(status for status in matching.statuses if tabs and tabs.counts[status])
+    present.update(status for status in matching.statuses if tabs and tabs[status])
     retry = cancel = None
     if matching.given():
         if matching.status and set(matching.status) <= set(RETRYABLE):
@@ -60,18 +61,23 @@ def _bulk_labels(matching: JobFilter, page: JobPage, tabs: Tally | None) -> dict
 
 async def _counts(
     admin: Admin, shown: ShownFilter, first_page: JobPage | None, time_left: Callable[[], float]
-) -> tuple[Count, Tally | None]:
+) -> tuple[Count, Mapping[str, int] | None]:
     """The filter's count, and the counts of the status tabs if there is time to get them whole."""
-    if first_page and first_page.reach:
-        return Count(len(first_page.jobs), False), None
     matching, wider = shown.matching, shown.any_status
-    tabs = await admin.tally(wider, within=0 if matching.status else time_left())
-    if tabs.reach is None and set(matching.statuses) <= set(wider.statuses):
-        return Count(sum(tabs.counts[status] for status in matching.statuses), True), tabs
-    if first_page and first_page.next is None:
-        return Count(len(first_page.jobs), True), None
-    tally = await admin.tally(matching, within=time_left()) if matching.status else tabs
-    return Count(max(tally.total, len(first_page.jobs) if first_page else 0), tally.reach is None), None
+    listed = len(first_page.jobs) if first_page else 0
+    is_all_listed = first_page is not None and first_page.next is None
+    if first_page and first_page.reach:
+        return Count(listed, False), None
+    if first_page and is_all_listed and not matching.status:
+        return Count(listed, True), Counter(job.status.value for job in first_page.jobs)
+    tally = await admin.tally(wider, within=0 if matching.status else time_left())
+    if tally.reach is None and set(matching.statuses) <= set(wider.statuses):
+        return Count(sum(tally.counts[status] for status in matching.statuses), True), tally.counts
+    if is_all_listed:
+        return Count(listed, True), None
+    if matching.status:
+        tally = await admin.tally(matching, within=time_left())
+    return Count(max(tally.total, listed), tally.reach is None), None
 
 
 async def errors(admin: Admin, request: Request) -> Response:

@@ -1,9 +1,11 @@
 """Acting on all that a filter matches, and on whole chains and batches."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
 from queuety_async import Batch, Chain
-from queuety_async.admin import JobFilter, actions, search
+from queuety_async.admin import JobFilter, Selection, actions, search
 from tests.support import counts, sql
 
 from .jobs import Charge, Note, found
@@ -108,3 +110,12 @@ async def test_a_flows_pages_pass_over_its_pruned_jobs(app, admin):
     last = await admin.flow_jobs(batch.id, after=first.next, limit=2)
     assert [job.id for job in first.jobs + last.jobs] == [ref.id for ref in batch.jobs[8:]]
     assert (last.next, (await admin.flow(batch.id)).pruned) == (None, 8)
+
+
+async def test_a_purge_takes_no_job_that_grew_old_enough_after_it_was_confirmed(app, admin):
+    old, young = await app.dispatch_many([Note(), Note()])
+    await sql(app, "UPDATE queuety.live SET created_at = now() - interval '2 h' WHERE id = $1", old.id)
+    await sql(app, "UPDATE queuety.live SET created_at = now() - interval '61 min' WHERE id = $1", young.id)
+    asked_at = datetime.now(UTC) - timedelta(minutes=5)
+    assert await admin.purge(Selection(JobFilter(status="pending", older_than=3600), 1, asked_at)) == 1
+    assert await found(admin) == [young.id]

@@ -226,3 +226,10 @@ async def test_the_list_takes_a_limit_an_order_key_and_iso_times(app, web):
     assert "1 job" in words(await web.get("/jobs", params={"until": since, "status": "completed"}))
     (partial,) = [each for each in links(await web.get("/jobs?name=call")) if "name_contains" in each]
     assert "2 jobs" in words(await web.get(partial))
+
+
+async def test_a_question_fixes_the_moment_that_a_relative_time_stands_for(app, web):
+    await Note().dispatch()
+    (answer,) = links(await web.get("/jobs/cancel-all?until=0s"), "action")
+    assert re.search(r"until=\d{4}-", answer)
+    assert "Cancelled: 1 unfinished job before" in words(await web.post(answer))

@@ -19,7 +19,9 @@ CREATE TYPE queuety.job_filter AS (
 CREATE FUNCTION queuety.read_filter(filter text, OUT f queuety.job_filter) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     f := jsonb_populate_record(f, filter::jsonb);
-    f.as_of := least(f.as_of, queuety.after(-f.older_than));
+    IF f.older_than IS NOT NULL THEN
+        f.as_of := coalesce(f.as_of, statement_timestamp()) - f.older_than * interval '1 second';
+    END IF;
     f.ids := int8multirange(int8range(coalesce(f.id, 0), f.id + 1));
     IF f.flow IS NOT NULL THEN
         f.ids := f.ids * coalesce((SELECT range_agg(int8range(first_job, last_job + 1)) FROM queuety.flow_spans
