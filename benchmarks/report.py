@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -86,7 +87,7 @@ def method(results: Results, jobs: int, runs: int) -> str:
     return f"{text}\n\n{_table(['Contender', 'Share of the jobs', 'Settings'], rows, '---')}"
 
 
-async def machine(server_dsn: str, names: list[str]) -> str:
+async def machine(server_dsn: str, contenders: Sequence[str] = ()) -> str:
     async with connect(server_dsn) as db:
         postgres = (await db.fetchval("SHOW server_version")).split()[0]
         names = ("fsync", "synchronous_commit", "shared_buffers")
@@ -94,7 +95,7 @@ async def machine(server_dsn: str, names: list[str]) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    node = f"Node {environment.dotted(environment.node_version())}, " if GRAPHILE in names else ""
+    node = f"Node {environment.dotted(environment.node_version())}, " if GRAPHILE in contenders else ""
     return (
         f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB, "
         f"{platform.system()}. Python {platform.python_version()}, uvloop {version('uvloop')}, "
