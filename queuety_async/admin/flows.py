@@ -51,7 +51,7 @@ class FlowsAdmin(ActionsAdmin):
     async def _summarise(self, flows: list[FlowInfo]) -> list[FlowSummary]:
         health = {id: rest for id, *rest in await self.app.db.fetch("admin_flow_health", [flow.id for flow in flows])}
         return [
-            FlowSummary(**vars(flow), buried_callbacks=buried, pruned=pruned)
+            FlowSummary(**vars(flow), buried_callbacks=buried, pruned=pruned, can_retry=can_retry)
             for flow in flows
-            for buried, pruned in [health.get(flow.id, ([], flow.total))]
+            for buried, pruned, can_retry in [health.get(flow.id, ([], flow.total, False))]
         ]

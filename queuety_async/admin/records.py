@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Literal
 
 from ..core.info import JobInfo, Status
-from ..flows import FlowInfo, FlowStatus
+from ..flows import FlowInfo
 from ..schedules import ScheduleInfo
 from .filters import JobFilter
 from .limit_records import BlockedKey, Estimate, Limit
@@ -148,11 +148,8 @@ class FlowSummary(FlowInfo):
     buried_callbacks: list[str]
     pruned: int
     """How many of its jobs have been deleted since they finished. They are still in its counts."""
-
-    @property
-    def can_retry(self) -> bool:
-        """Whether `Admin.retry_flow` has anything to retry, unless that has been purged."""
-        return bool(self.buried_callbacks or (self.buried and self.status != FlowStatus.CANCELLED))
+    can_retry: bool
+    """Whether it has a buried job or callback that `Admin.retry_flow` would take."""
 
 
 @dataclass(frozen=True)

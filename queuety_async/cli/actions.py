@@ -13,6 +13,7 @@ from ..admin import Admin, JobDetail, JobFilter, NotFound, Selection
 from ..admin.filters import RETRYABLE, UNFINISHED
 from ..core.errors import JobNotFound
 from ..core.info import Status
+from ..flows import FlowStatus
 from .common import ask, database_options, duration
 from .filters import filter_options, status_option
 from .output import counted
@@ -56,7 +57,8 @@ async def _retry_flow(id: int, fresh: bool, admin: Admin) -> None:
         now = await admin.flow(id)
         progress = f"{now.completed:,} of {now.total:,} completed"
         return click.echo(f"Retried {counted(retried)}. The {flow.kind} is {now.status}, with {progress}.")
-    cause = "its buried jobs were purged, or have unfinished twins" if flow.can_retry else f"it is {flow.status}"
+    is_stuck = flow.can_retry or (flow.buried and flow.status != FlowStatus.CANCELLED)
+    cause = "its buried jobs were purged, or have unfinished twins" if is_stuck else f"it is {flow.status}"
     raise click.ClickException(f"{flow.kind} {id} has nothing to retry: {cause}")
 
 

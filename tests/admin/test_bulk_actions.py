@@ -92,6 +92,14 @@ async def test_a_cancelled_flow_stays_cancelled(app, admin):
     assert await counts(app) == {"buried": 1, "cancelled": 1}
 
 
+async def test_a_batch_whose_buried_job_was_purged_offers_no_retry(app, admin):
+    batch = await Batch([Note(), Charge("declined")], allow_failures=True).dispatch()
+    await app.worker().drain()
+    assert (await admin.flow(batch.id)).can_retry
+    await admin.purge("buried")
+    assert not (await admin.flow(batch.id)).can_retry
+
+
 async def test_a_buried_callback_is_named_and_retried_with_its_batch(app, admin):
     batch = await Batch([Note()], then=Charge("declined"), finally_=Note()).dispatch()
     await app.worker().drain()

@@ -53,7 +53,11 @@ ORDER BY place
 
 -- name: admin_flow_health
 -- A flow's `stored` counts its jobs and callbacks that have not been deleted.
-SELECT f.id, coalesce(c.buried, '{}'), (f.total + c.stored - f.stored)::int
+SELECT f.id, coalesce(c.buried, '{}'), (f.total + c.stored - f.stored)::int,
+       c.buried IS NOT NULL OR f.buried > 0 AND queuety.flow_status(f) <> 'cancelled' AND EXISTS (
+           SELECT FROM queuety.flow_spans s, LATERAL (
+               SELECT FROM queuety.history WHERE status = 'buried' AND id BETWEEN s.first_job AND s.last_job LIMIT 1) j
+           WHERE s.flow = f.id)
 FROM queuety.flows f, LATERAL (
     SELECT array_agg(callback ORDER BY last_job) FILTER (WHERE status = 'buried') AS buried, count(status) AS stored
     FROM (SELECT callback, last_job, (SELECT status FROM queuety.stored_jobs WHERE id = last_job LIMIT 1) AS status
