@@ -38,13 +38,15 @@ CREATE FUNCTION queuety.reads_payloads(f queuety.job_filter) RETURNS boolean LAN
 $$;
 
 -- The database's locale plays no part: only ASCII is folded here, and the regex spells out the other letters.
-CREATE FUNCTION queuety.has_text(whole text, p queuety.text_pattern) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+CREATE FUNCTION queuety.has_text(whole text, p queuety.text_pattern) RETURNS boolean
+LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT lower(whole COLLATE "C") LIKE p.glob AND (p.regex IS NULL OR lower(whole COLLATE "C") ~ p.regex)
 $$;
 
 -- The globs spare most payloads from being parsed. jsonb refuses a NUL, so \u0001 stands in for it on both sides, once
 -- escaped backslashes are out of the way. The notes that the codec may have added are not fields.
-CREATE FUNCTION queuety.has_fields(payload text, p queuety.field_pattern) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+CREATE FUNCTION queuety.has_fields(payload text, p queuety.field_pattern) RETURNS boolean
+LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT CASE WHEN payload COLLATE "C" LIKE ALL (p.globs)
                 THEN (replace(replace(payload, E'\\\\', E'\\u005c'), E'\\u0000', E'\\u0001')::jsonb
                       - '$queuety') @@ p.predicate
