@@ -82,7 +82,8 @@ class Handovers:
             waiters.popleft().refuse()
         # The next holder's time runs from the first grant, so it may only lose a sliver of `expires`.
         is_fresh = waiters and now - slot.asked_at < min(TERM, (lock.gate.expires or TERM * 100) / 100)
-        if waiters and is_fresh and not (count or success) and self._is_short(len(waiters), lock.job_class):
+        is_unchanged = slot.cost == lock.gate.limit and not (count or success)
+        if waiters and is_fresh and is_unchanged and self._is_short(len(waiters), lock.job_class):
             successor = waiters.popleft()
             successor.keeper, lock.job_class = lock, successor.job_class
             successor.grant(slot.asked_at)

@@ -227,7 +227,8 @@ class Owner:
             known = ", ".join(sorted({repr(slot.gate.key) for slot in limits.values()})) or "none"
             raise LookupError(printable(f"no limit with the key {key!r} was taken here: the keys are {known}"))
         for slot in slots:
-            if slot or slot.gate.window is not None:
+            # A lock for one may share its key with a rate limit, and is held whatever the work has cost.
+            if slot.gate.window is not None or (slot and slot.gate.limit != 1):
                 self.limiter.accounts.settle(slot, cost)
 
     def close(self, gate: Gate, seconds: Duration) -> None:

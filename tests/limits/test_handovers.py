@@ -8,7 +8,7 @@ import pytest
 from queuety_async import Job, current_job, steps
 from queuety_async.limits import handovers
 from queuety_async.middleware import ConcurrencyLimited, RateLimited, Timeout, UniqueJob, WithoutOverlapping
-from tests.support import eventually, has_counts, reaches
+from tests.support import eventually, has_counts, reaches, sql
 
 from .limited import Limited, claims, hold
 
@@ -125,3 +125,31 @@ async def test_a_lock_that_a_suspended_job_keeps_is_not_passed_on(app, state, pa
         await holder.signal("approval")
         await has_counts(app, completed=2)
     assert state.starts == ["approved", "approved", "next"]
+
+
+@pytest.mark.parametrize("cost", [0, 3, 30])
+@pytest.mark.parametrize("guard", [lock, lambda key: ConcurrencyLimited(10, key, cost=10)])
+async def test_settling_a_cost_leaks_no_room(app, state, patient, guard, cost):
+    async def settle(job):
+        await asyncio.sleep(0)
+        current_job().settle("api", cost)
+
+    state.layers, state.work = lambda job: [guard("api")], settle
+    await app.dispatch_many([Limited()] * 5)
+    async with app.worker(**patient):
+        await has_counts(app, 10, completed=5)
+        await (await Limited().dispatch()).result(10)
+        assert not await sql(app, "SELECT FROM queuety.gates WHERE held <> 0")
+
+
+async def test_settling_a_cost_to_nothing_does_not_free_a_lock_with_the_same_key(app, state):
+    async def settle(job):
+        current_job().settle("api", 0)
+        await state.release.wait()
+
+    state.layers, state.work = lambda job: [RateLimited(100, 600, "api", cost=10), lock("api")], settle
+    async with app.worker():
+        await hold(state)
+        await reaches(await Limited("next").dispatch(), "waiting")
+        state.release.set()
+        await has_counts(app, completed=2)
