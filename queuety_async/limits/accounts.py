@@ -28,6 +28,8 @@ class Accounts:
         """Note room that the database has granted."""
         if amount:
             self.levels[gate_id] = self.levels.get(gate_id, 0) + amount
+            if gate_id in self._put_off:
+                self._begin_report(gate_id)  # This may be much of the limit, whose window must not begin late.
 
     def subtract(self, gate_id: int, amount: int) -> Report:
         """Give room back."""

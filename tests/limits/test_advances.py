@@ -62,6 +62,23 @@ async def test_a_worker_that_is_not_busy_takes_none(app, state, lasting):
         assert await usage(app) == (3, 0)
 
 
+async def test_a_burst_that_uses_much_of_a_limit_is_reported_at_once(app, state, lasting):
+    """Or its window would begin late, and the next burst would find no room."""
+    state.layers = lambda job: [RateLimited(100, 600)]
+    await app.dispatch_many([Limited()] * 60)
+    async with app.worker():
+        await has_counts(app, completed=60)
+        assert await usage(app) == (60, 0)
+
+
+async def test_starts_that_an_advance_did_not_pay_for_are_reported_at_once(app, state, lasting):
+    state.layers = lambda job: [RateLimited(10_000, 600, cost=9000 if job.tag == "large" else 1)]
+    async with app.worker():
+        await drain_with_an_advance(app, 100)
+        await (await Limited("large").dispatch(priority=-1)).result(30)
+        assert (await usage(app))[0] == 9100
+
+
 async def test_an_override_takes_an_advance_back(app, state, lasting):
     state.layers = lambda job: [RateLimited(100_000, 600, "api")]
     async with app.worker():

@@ -69,9 +69,12 @@ CREATE FUNCTION queuety.need_of(a queuety.ask, amount bigint) RETURNS queuety.ne
 $$;
 
 -- What a busy process is granted beyond the amount that it needs, for its next jobs; see limits/advances.py. It is a
--- small share of the room that is left, so a gate that is nearly full gives none.
+-- small share of the room that is left, so a gate that is nearly full gives none. The amount is reported late along
+-- with it, so that must be a small share too.
 CREATE FUNCTION queuety.advance_on(amount bigint, room bigint) RETURNS bigint
-LANGUAGE sql IMMUTABLE AS $$ SELECT least(32 * amount, (room - amount) / 32) $$;
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN amount <= (room - amount) / 32 THEN least(32 * amount, (room - amount) / 32) ELSE 0 END
+$$;
 
 -- Admits newcomers. If all fit, it returns the advance that it granted for each ask. Otherwise it returns the
 -- refusals, as allot() does.
