@@ -40,6 +40,7 @@ class Connection:
         self._timeout = timeout
         self._connection: asyncpg.Connection | None = None
         self._turn = asyncio.Lock()
+        self._users = 0  # The lock looks free between one user and the next.
         self._deadline = Deadline(self._give_up)
         self._durations: deque[float] = deque(maxlen=RECENT_STATEMENTS)
         self._overdue = False
@@ -51,7 +52,8 @@ class Connection:
 
     @property
     def is_idle(self) -> bool:
-        return self.is_connected and not self._turn.locked()
+        """Whether a statement would be sent at once."""
+        return self.is_connected and not self._users
 
     @property
     def round_trip(self) -> float:
@@ -77,26 +79,33 @@ class Connection:
 
     async def run(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None = None) -> T:
         """Call `work` with the driver's connection, opening it first if need be. It is never retried."""
-        async with self._turn:
-            connection = self._connection
-            if connection is None or connection.is_closed():
-                connection = self._connection = await self._address.connect(self._sql)
-                self._durations.clear()
-            timeout = timeout or self._timeout
-            self._overdue = False
-            self._deadline.start(timeout)
-            started = perf_counter()
-            try:
-                result = await work(connection)
-            except DRIVER_ERRORS as error:
-                raise self._explain(error, timeout) from error
-            except BaseException:
-                self.close()
-                raise
-            finally:
-                self._deadline.stop()
-            self._durations.append(perf_counter() - started)
-            return result
+        self._users += 1
+        try:
+            async with self._turn:
+                return await self._run(work, timeout)
+        finally:
+            self._users -= 1
+
+    async def _run(self, work: Callable[[asyncpg.Connection], Awaitable[T]], timeout: float | None) -> T:
+        connection = self._connection
+        if connection is None or connection.is_closed():
+            connection = self._connection = await self._address.connect(self._sql)
+            self._durations.clear()
+        timeout = timeout or self._timeout
+        self._overdue = False
+        self._deadline.start(timeout)
+        started = perf_counter()
+        try:
+            result = await work(connection)
+        except DRIVER_ERRORS as error:
+            raise self._explain(error, timeout) from error
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._deadline.stop()
+        self._durations.append(perf_counter() - started)
+        return result
 
     def close(self) -> None:
         if self._connection is not None:

@@ -152,13 +152,17 @@ class Exchange:
     async def _work(self, arguments: WorkArguments, connection: Connection | None = None) -> Answer:
         arguments.worker, arguments.generation = self._session.id, self._generation
         arguments.classes, arguments.served = list(registry), self._queues
-        connection = connection or await self._connection()
+        connection = self._unblocked(connection or await self._connection())
         answer = await connection.call("work", arguments)
-        await fill_in_payloads(connection, answer)
+        await fill_in_payloads(self._unblocked(connection), answer)
         # An answer may arrive after the worker has joined again. What it grants was taken back meanwhile.
         if not answer["known"] or arguments.worker != self._session.id:
             raise DatabaseError("this worker was given up for dead", may_have_committed=answer["known"])
         return answer
+
+    def _unblocked(self, connection: Connection) -> Connection:
+        """Maintenance may take the spare connection between any two statements, and no claim must wait for that."""
+        return self._own if self._own.is_connected and not connection.is_idle else connection
 
     def _is_worth_halving(self, arguments: WorkArguments, other_work: int) -> bool:
         is_large = arguments.lanes is not None and min(arguments.wanted, other_work) >= LARGE
