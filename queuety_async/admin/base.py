@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 from ..app import Queuety
 from ..core.errors import QueuetyError
 from .scans import Scans
+
+T = TypeVar("T")
 
 SEARCH_TIMEOUT = 120
 
@@ -24,7 +27,11 @@ class AdminBase:
         return await self.app.db.fetch(query, *args, timeout=SEARCH_TIMEOUT)
 
     async def _act(self, query: str, *args: Any) -> list[Any]:
+        return await self._acting(self.app.db.fetch(query, *args))
+
+    async def _acting(self, action: Awaitable[T]) -> T:
+        """Readings that were kept from before an action must not be shown after it."""
         try:
-            return await self.app.db.fetch(query, *args)
+            return await action
         finally:
             self._scans.forget()

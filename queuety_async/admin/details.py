@@ -65,8 +65,7 @@ class DetailsAdmin(LimitsAdmin, SearchAdmin):
             raise ValueError(
                 f'a signal\'s value must be JSON, such as true, 7, "text" or {{"by": "ada"}}: {error}'
             ) from None
-        self._scans.forget()
-        return await self.app.job(id).signal(name, decoded)
+        return await self._acting(self.app.job(id).signal(name, decoded))
 
     async def _step_outcomes(self, job: JobInfo) -> dict[str, StepOutcome]:
         names = [step.name for step in job.steps if step.status == "waiting"][:STEPS_DESCRIBED]

@@ -28,6 +28,7 @@ _PHRASES = {
     "order_key": "with the order key “{}”",
     "limit_key": "waiting at “{}”",
     "limit_kind": "at a {}",
+    "worker": "running on worker {}",
     "text": "matching “{}”",
     "where": "where {}",
     "error": "with “{}” in the error",
@@ -62,6 +63,8 @@ class JobFilter:
     """The key of the limit or lock that the job waits at."""
     limit_kind: str | None = None
     """That limit's middleware, such as `"RateLimited"`, if several have the key."""
+    worker: int | None = None
+    """The id of the worker that is running the job."""
     error: str | None = None
     """A part of the last error, in any case. With any error condition, completed jobs match only if `status` asks."""
     error_type: str | None = None
@@ -88,7 +91,9 @@ class JobFilter:
     def statuses(self) -> tuple[Status, ...]:
         """Those that a match can have."""
         default = [status for status in Status if status != Status.COMPLETED or not self.is_about_errors]
-        return tuple(Status(each) for each in self.status or default if each == Status.WAITING or not self.limit_key)
+        implied = [Status.WAITING] if self.limit_key else []
+        implied += [Status.PROCESSING] if self.worker is not None else []
+        return tuple(Status(each) for each in self.status or default if all(each == it for it in implied))
 
     @property
     def is_about_errors(self) -> bool:
@@ -178,7 +183,7 @@ def _checked(name: str, value: Any) -> Any:
             return key_of(name, value)
         case "error_type" | "error_place":
             return printable(key_of(name, value), MAX_COUNT)
-        case "flow":
+        case "flow" | "worker":
             return whole_number(name, value, 0, MAX_ID)
         case "since" | "until":
             return _moment(name, value)

@@ -43,10 +43,7 @@ class FlowsAdmin(ActionsAdmin):
 
     async def cancel_flow(self, id: int) -> bool:
         """Cancel its unfinished jobs. Returns false if it had finished."""
-        try:
-            return await self.app.flow(id).cancel()
-        finally:
-            self._scans.forget()
+        return await self._acting(self.app.flow(id).cancel())
 
     async def _summarise(self, flows: list[FlowInfo]) -> list[FlowSummary]:
         health = {id: rest for id, *rest in await self.app.db.fetch("admin_flow_health", [flow.id for flow in flows])}

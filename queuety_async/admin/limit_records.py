@@ -109,6 +109,8 @@ class Limit:
         """Its setting in words, such as "5 per 60 s"."""
         if self.failure_rate is not None:
             return f"under {100 * self.failure_rate:g}% failures in {self.window:g} s"
+        if self.capacity is None:
+            return "no limit, unless it is paused"
         words = rule_in_words(self.capacity, self.window, self.decay)
         if self.override is not None:
             code = "not used yet" if self.declared is None else f"the code says {self.declared:,}"
@@ -128,12 +130,19 @@ class LimitPage:
 
 @dataclass(frozen=True)
 class TenantWaiters:
-    """One tenant's `waiters` at a limit. Those with no tenant count as one, and include the `callers` of `acquire`."""
+    """One tenant's `waiters` at a limit, of which some may be `callers` of `acquire`.
+
+    `tenant` is None for the jobs that have none, which count as one, and for the callers outside any job, as another.
+    """
 
     tenant: str | None
     waiters: int
     callers: int
     first_job: int | None
+
+    @property
+    def label(self) -> str:
+        return self.tenant or ("(callers of acquire)" if self.first_job is None else "(no tenant)")
 
 
 @dataclass(frozen=True)

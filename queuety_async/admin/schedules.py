@@ -40,15 +40,12 @@ class SchedulesAdmin(AdminBase):
 
     async def pause_schedule(self, name: str) -> bool:
         """Stop a schedule's ticks. Returns false if it was paused already."""
-        self._scans.forget()
-        return await self.app.schedules.pause(name)
+        return await self._acting(self.app.schedules.pause(name))
 
     async def resume_schedule(self, name: str) -> bool:
         """Go on from its next tick. Returns false if it was not paused."""
-        self._scans.forget()
-        return await self.app.schedules.resume(name)
+        return await self._acting(self.app.schedules.resume(name))
 
     async def run_schedule(self, name: str) -> JobRef[Any]:
         """Dispatch a schedule's job now. The ref is not `created` if `unique` found an unfinished twin."""
-        self._scans.forget()
-        return await self.app.schedules.run_now(name)
+        return await self._acting(self.app.schedules.run_now(name))

@@ -25,6 +25,7 @@ _OPTIONS = [
     click.option("--tenant", help="Only the jobs of this tenant."),
     click.option("--order-key", "--in-order", "order_key", metavar="KEY", help="Only the jobs of this in_order key."),
     click.option("--flow", type=int, metavar="ID", help="Only the jobs of this chain or batch."),
+    click.option("--worker", type=int, metavar="ID", help="Only the jobs that this worker is running."),
     click.option("--waiting-at", "limit_key", metavar="KEY", help="Only the jobs that wait at this limit or lock."),
     click.option("--limit-kind", metavar="KIND", help="Its kind, such as RateLimited, if several have that key."),
     click.option("--error", metavar="TEXT", help="A part of the last error, in any case."),

@@ -98,7 +98,7 @@ def _show_one(detail: LimitDetail, as_json: bool) -> None:
         print_table(["held by", "name", "slots", "running for"], rows, empty="")
     if detail.tenants:
         click.echo()
-        tenants = [(t.tenant or "(none)", t.waiters, t.first_job and str(t.first_job)) for t in detail.tenants]
+        tenants = [(t.label, t.waiters, t.first_job and str(t.first_job)) for t in detail.tenants]
         print_table(["tenant", "waiters", "first job"], tenants, empty="")
     if detail.tenant_count > len(detail.tenants):
         click.echo(f"These are the {len(detail.tenants)} of {detail.tenant_count:,} tenants with the most waiters.")

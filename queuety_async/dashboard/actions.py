@@ -11,7 +11,8 @@ from starlette.responses import RedirectResponse, Response
 
 from ..admin import Admin, JobFilter, Selection
 from ..admin.times import read_moment
-from .query import ShownFilter, number, text
+from ..core.errors import JobFinished
+from .query import ShownFilter, limit_named, number, text
 from .render import url
 
 
@@ -53,10 +54,53 @@ async def resume(admin: Admin, request: Request) -> Response:
     return _back(request, "resumed" if await admin.resume(queue) else "not-resumed", queue)
 
 
-async def reset_throttle(admin: Admin, request: Request) -> Response:
+async def reopen(admin: Admin, request: Request) -> Response:
     key = text(request, "key") or ""
-    await admin.reset_throttle(key)
-    return _back(request, "reset", key)
+    await admin.reopen(key, kind=text(request, "kind"))
+    return _back(request, "reopened", key)
+
+
+async def override(admin: Admin, request: Request) -> Response:
+    typed = await _field(request, "max")
+    if not re.fullmatch(r"[0-9]{1,18}", typed):
+        raise ValueError(f"max must be a whole number, not {typed[:100]!r}")
+    limit = await admin.override_limit(max=int(typed), **limit_named(request))
+    return _back(request, "overridden", f"“{limit.key[:150]}” was set to {limit.rule}")
+
+
+async def remove_override(admin: Admin, request: Request) -> Response:
+    named = limit_named(request)
+    return _back(request, "restored" if await admin.remove_override(**named) else "not-restored", named["key"])
+
+
+async def unblock(admin: Admin, request: Request) -> Response:
+    key = text(request, "key") or ""
+    return _back(request, "unblocked" if await admin.unblock(key) else "not-unblocked", key)
+
+
+async def signal(admin: Admin, request: Request) -> Response:
+    id, name = request.path_params["id"], text(request, "name") or ""
+    try:
+        is_sent = await admin.signal(id, name, await _field(request, "value"))
+    except JobFinished:
+        return _back(request, "not-cancelled", id)
+    return _back(request, "signalled" if is_sent else "not-signalled", f"“{name[:150]}” to job #{id}")
+
+
+async def pause_schedule(admin: Admin, request: Request) -> Response:
+    name = text(request, "name") or ""
+    return _back(request, "paused-schedule" if await admin.pause_schedule(name) else "not-paused-schedule", name)
+
+
+async def resume_schedule(admin: Admin, request: Request) -> Response:
+    name = text(request, "name") or ""
+    return _back(request, "resumed-schedule" if await admin.resume_schedule(name) else "not-resumed-schedule", name)
+
+
+async def run_schedule(admin: Admin, request: Request) -> Response:
+    name = text(request, "name") or ""
+    ref = await admin.run_schedule(name)
+    return _back(request, "ran-schedule" if ref.created else "not-ran-schedule", f"#{ref.id} of the schedule “{name}”")
 
 
 ROUTES = {
@@ -68,7 +112,14 @@ ROUTES = {
     "/flows/{id:int}/cancel": cancel_flow,
     "/queues/pause": pause,
     "/queues/resume": resume,
-    "/limits/reset": reset_throttle,
+    "/jobs/{id:int}/signal": signal,
+    "/limits/reset": reopen,
+    "/limits/override": override,
+    "/limits/remove-override": remove_override,
+    "/blocked/unblock": unblock,
+    "/schedules/pause": pause_schedule,
+    "/schedules/resume": resume_schedule,
+    "/schedules/run": run_schedule,
 }
 
 
@@ -91,6 +142,11 @@ async def _act_on_all(
         return RedirectResponse(f"?{request.url.query}", 303)
     taken = await action(Selection(matching, count, read_moment("as_of", as_of)))
     return _back(request, f"{done}-all" if taken == count else f"not-{done}-all", matching.describe(taken))
+
+
+async def _field(request: Request, name: str) -> str:
+    """What was typed into a form. It comes in the body, so that it stays out of access logs."""
+    return parse_qs((await request.body()).decode()).get(name, [""])[-1].strip()
 
 
 def _back(request: Request, done: str, subject: object) -> Response:

@@ -14,7 +14,7 @@ from ..core.checks import MAX_COUNT, whole_number
 # The query parameters that select jobs. Each has the name of its field in `JobFilter`, unless it is renamed here.
 _RENAMED = {"text": "q", "limit_key": "limit"}
 _FIELDS = (
-    *("text", "status", "queue", "name", "name_contains", "where", "tenant", "order_key", "flow"),
+    *("text", "status", "queue", "name", "name_contains", "where", "tenant", "order_key", "flow", "worker"),
     *("limit_key", "limit_kind", "error", "error_type", "error_place", "since", "until"),
 )
 
@@ -41,6 +41,16 @@ def filter_params(request: Request) -> dict[str, Any]:
         if values := [value for value in request.query_params.getlist(name) if value.strip()]:
             params[name] = values if name == "where" else ",".join(values) if name == "status" else values[-1]
     return params
+
+
+def limit_named(request: Request) -> dict[str, Any]:
+    """The arguments by which `Admin` names one limit."""
+    window = text(request, "window")
+    try:
+        seconds = None if window is None else float(window)
+    except ValueError:
+        raise ValueError(f"window must be a number of seconds, not {window!r}") from None
+    return {"key": text(request, "key") or "", "kind": text(request, "kind"), "window": seconds}
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,7 @@ def _condition(request: Request, field: str, value: Any) -> Any:
     match field:
         case "status":
             return value.split(",")
-        case "flow":
+        case "flow" | "worker":
             return number(request, field)
         case "since" | "until":
             return read_moment(field, value.strip())

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from ..core.checks import printable
+from ..core.checks import MAX_COUNT, printable
 from ..core.info import Status
 
 MAX_TEXT = 100_000
@@ -96,7 +96,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(statuses=list(Status), max_text=MAX_TEXT)
+_templates.globals.update(statuses=list(Status), max_text=MAX_TEXT, max_count=MAX_COUNT)
 _templates.filters.update(
     duration=_duration,
     json=partial(json.dumps, indent=2, ensure_ascii=False),

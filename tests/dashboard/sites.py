@@ -62,7 +62,8 @@ async def reverse_proxy(origin, tls=None):
 
     async def forward(request):
         headers = [(name, value) for name, value in request.headers.items() if name.lower() != "host"]
-        answer = await client.send(httpx.Request(request.method, origin + request.raw_path, headers=headers))
+        url, body = origin + request.raw_path, await request.read()
+        answer = await client.send(httpx.Request(request.method, url, headers=headers, content=body))
         return web.Response(status=answer.status_code, headers=answer.headers.multi_items(), body=answer.content)
 
     no_reuse = httpx.Limits(max_keepalive_connections=0)

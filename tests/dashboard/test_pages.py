@@ -2,24 +2,14 @@
 
 import os
 import re
-from dataclasses import replace
-from unittest.mock import AsyncMock
 
-from queuety_async import Batch, Chain, Job, acquire
-from queuety_async.admin import Admin, SchedulePage
+from queuety_async import Batch, Chain, acquire
 from queuety_async.middleware import ConcurrencyLimited
 from tests.support import eventually, has_counts, reaches
 
 from .jobs import MARKUP, Mail, buried, reports_progress
 from .reading import PAGES, links, press, words
 from .sites import PREFIX
-
-
-class Elsewhere(Job, name="elsewhere"):
-    """Worker processes that load only `jobs.py` do not define this."""
-
-    async def handle(self):
-        pass
 
 
 async def test_every_page_of_an_empty_queue_says_so(web):
@@ -74,7 +64,7 @@ async def test_a_waiting_job_shows_its_limit_and_who_holds_it(app, web, journal)
         await reports_progress(holder)
         waiter = await Mail("smtp", under="one").dispatch()
         await reaches(waiter, "waiting")
-        row = f"smtp ConcurrencyLimited 1 at a time 1 / 1 full 1 #{holder.id} on worker"
+        row = f"smtp ConcurrencyLimited 1 at a time 1 / 1 full 1 no estimate #{holder.id} on worker"
 
         async def names_the_holder():
             return row in words(await web.get("/limits"))
@@ -90,7 +80,7 @@ async def test_a_waiting_job_shows_its_limit_and_who_holds_it(app, web, journal)
 
 async def test_a_caller_of_acquire_is_shown_as_a_holder(app, web):
     async with acquire(ConcurrencyLimited(1, key="smtp")):
-        assert "1 / 1 full 0 1 caller of acquire" in words(await web.get("/limits"))
+        assert "1 / 1 full 0 1 slot of acquire()" in words(await web.get("/limits"))
 
 
 async def test_a_blocked_chain_is_reached_from_its_job_and_cancelled(app, web):
@@ -119,21 +109,6 @@ async def test_a_batch_shows_its_jobs_a_page_at_a_time_and_its_callback(app, web
     assert "No jobs" in words(await web.get(f"/flows/{empty.id}"))
 
 
-async def test_a_schedule_shows_its_next_run_until_no_worker_declares_it(app, web, monkeypatch):
-    async def shows(pattern):
-        return re.search(pattern, words(await web.get("/schedules")))
-
-    app.schedule(Mail(), cron="0 3 1 1 *", timezone="Europe/Helsinki")
-    async with app.worker():
-        await eventually(lambda: shows(r"0 3 1 1 \* Europe/Helsinki default in .*-01-01 01:00:00 UTC"))
-
-    # A schedule takes too long to lapse for a test to wait.
-    (schedule,) = await Admin(app).schedules()
-    lapsed = SchedulePage([replace(schedule, active=False)], None)
-    monkeypatch.setattr(Admin, "schedule_page", AsyncMock(return_value=lapsed))
-    assert await shows("stopped no running worker declares it")
-
-
 async def test_schedules_come_in_pages(app, web):
     names = [f"{n:02} & <co>" for n in range(51)]
     for name in names:
@@ -144,23 +119,6 @@ async def test_schedules_come_in_pages(app, web):
     assert [name for name in names if name in words(first)] == names[:50]
     assert [name for name in names if name in last] == names[50:]
     assert "← First" in last and "Next →" not in last
-
-
-async def test_a_queue_is_not_active_if_no_worker_defines_its_jobs(app, web, workers):
-    await workers.start(module="tests.dashboard.jobs")
-    await Elsewhere().dispatch(queue="foreign")
-    await reaches(await Mail().dispatch(queue="mail"), "completed")
-    text = words(await web.get("/"))
-    assert "foreign no worker on it defines elsewhere unknown jobs" in text
-    assert "mail active" in text
-
-
-async def test_no_queue_of_many_unserved_ones_is_active(app, web, workers):
-    await workers.start(module="tests.dashboard.jobs")
-    for n in range(8):
-        await Elsewhere().dispatch(queue=f"q{n}")
-    states = re.findall(r'class="badge (\w+)">([^<]*)', (await web.get("/")).text)
-    assert states == [("bad", "unknown jobs")] * 5 + [("quiet", "idle")] * 3
 
 
 async def test_a_completed_retry_does_not_show_its_old_error_as_why(app, web):

@@ -78,8 +78,9 @@ LANGUAGE sql STABLE SET work_mem = '64MB' SET jit = off AS $$
                max(elsewhere) AS elsewhere
         FROM measured GROUP BY 1, 2, 3
     ), tenants AS MATERIALIZED (
-        SELECT gate, nullif(tenant, '') AS tenant, sum(waiters::float8)::bigint AS waiters, min(first_job) AS first_job,
-               count(*) FILTER (WHERE name IS NULL) AS callers
+        -- Callers outside any job take their turns under a name that starts with a control character.
+        SELECT gate, CASE WHEN tenant >= ' ' THEN tenant END AS tenant, sum(waiters::float8)::bigint AS waiters,
+               min(first_job) AS first_job, count(*) FILTER (WHERE name IS NULL) AS callers
         FROM measured WHERE most_tenants > 0 GROUP BY gate, measured.tenant
     )
     SELECT coalesce(json_object_agg(gate, backlog), '{}')::text FROM (
@@ -87,7 +88,7 @@ LANGUAGE sql STABLE SET work_mem = '64MB' SET jit = off AS $$
             'classes', json_agg(classes), 'coming_room', queuety.coming_room(gate, queuety.seconds(now())),
             'tenant_count', (SELECT count(*) FROM tenants WHERE gate = classes.gate),
             'tenants', ARRAY(SELECT t FROM tenants t WHERE gate = classes.gate
-                             ORDER BY waiters DESC, tenant LIMIT most_tenants)) AS backlog
+                             ORDER BY waiters DESC, tenant, callers LIMIT most_tenants)) AS backlog
         FROM classes GROUP BY gate) backlogs
 $$;
 

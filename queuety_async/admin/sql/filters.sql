@@ -9,7 +9,7 @@ CREATE TYPE queuety.field_pattern AS (globs text[], predicate jsonpath);
 -- Null means any, except that the statuses are always listed.
 CREATE TYPE queuety.job_filter AS (
     live_statuses text[], final_statuses text[], queue text, name text, name_part queuety.text_pattern,
-    tenant text, order_key text, flow bigint, id bigint, limit_keys text[], limit_kind text,
+    tenant text, order_key text, flow bigint, id bigint, limit_keys text[], limit_kind text, worker bigint,
     since timestamptz, until timestamptz, older_than float8, as_of timestamptz, only_retryable boolean,
     only_failed boolean, error queuety.text_pattern, error_type text, error_place text,
     words queuety.text_pattern, words_as_field queuety.field_pattern, fields queuety.field_pattern,
@@ -112,7 +112,7 @@ LANGUAGE sql STABLE PARALLEL SAFE AS $$
         SELECT id, status, name, queue, tenant, order_key, created_at AS at, payload, errors, reason FROM queuety.live
         WHERE f.live_statuses <> '{}' AND (cardinality(f.live_statuses) = 3 OR status = ANY (f.live_statuses))
           AND id >= s.low AND id < s.high AND (f.flow IS NULL OR id <@ f.ids)
-          AND (f.lines IS NULL OR place = 'line' AND line = ANY (f.lines))
+          AND (f.lines IS NULL OR place = 'line' AND line = ANY (f.lines)) AND (f.worker IS NULL OR worker = f.worker)
           AND (NOT f.only_failed OR errors IS NOT NULL)
         UNION ALL
         SELECT h.* FROM unnest(s.finished) ids, LATERAL (

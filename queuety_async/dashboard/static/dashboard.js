@@ -70,12 +70,14 @@ async function confirmedAddress(form) {
   return address ? confirm(question) && address : notify("warn", question);
 }
 
-async function post(address) {
-  const answer = await request(address, ACTION_TIMEOUT, { method: "POST" }).catch((error) => {
+async function post(address, form) {
+  const body = new URLSearchParams(new FormData(form));
+  const answer = await request(address, ACTION_TIMEOUT, { method: "POST", body }).catch((error) => {
     throw new Error(`${error.message} Check whether the action was done.`);
   });
   if (!answer.response.redirected) throw new Error(problemOf(answer));
   if (!isOurs(answer.page)) return location.reload();
+  form.reset();
   showNoticeOf(answer.page);
   update(answer);
   dropGone();
@@ -86,7 +88,7 @@ async function act(form) {
   const enable = disable();
   try {
     const address = await confirmedAddress(form);
-    if (address) await post(address);
+    if (address) await post(address, form);
   } catch (error) {
     notify("bad", error.message);
   } finally {
