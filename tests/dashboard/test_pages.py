@@ -28,7 +28,8 @@ async def test_every_link_works_and_stays_under_the_prefix(app, web):
             seen.add(link := ahead.pop())
             response = await web.get(link)
             assert (response.status_code, link.startswith(f"http://host{PREFIX}")) == (200, True), link
-            if "html" in response.headers["content-type"]:
+            # The chart's links have a time in them, and each would lead to every filter once more.
+            if "html" in response.headers["content-type"] and "since=" not in link:
                 ahead |= set(links(response)) - seen
     assert {f"http://host{PREFIX}{path}" for path in [*PAGES, "/jobs/1", "/static/dashboard.css"]} <= seen
 
