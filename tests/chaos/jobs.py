@@ -80,6 +80,7 @@ class Work(Job, max_attempts=10, backoff=0.05):
     first: str = ""  # what it does the first time: "fail", "hang" or "defer"
     ending: str = "completed"
     is_caller: bool = False  # whether its handler passes its guards with acquire(), and not as middleware
+    padding: str = ""
 
     @property
     def may_be_skipped(self):

@@ -16,6 +16,9 @@ HEADROOM = 1.4  # Of a rate limit over its arrivals: bursts fill it, and yet its
 PER_KEY = 6  # Arrivals a second at one lock.
 ORDER_KEYS = 100
 CALLER_EVERY = 6  # One in this many jobs that wait at gates does so in its handler, as a caller of acquire().
+SPRINT = 500  # So many very short jobs at once make a worker take advances, hand locks over and use two connections.
+SPRINTS_SHARE = 0.2
+PADDINGS = [0] * 98 + [3000, 20_000]  # Over 1,800 bytes a payload is stored apart, and over 8,000 it is read apart.
 TENANTS = [None, None, "large", "large", "large", *(f"small {n}" for n in range(5))]
 
 
@@ -24,7 +27,9 @@ class Mix:
 
     def __init__(self, seed, rate):
         self._random = random.Random(f"mix {seed}")
-        self._rate = rate
+        self._pace = rate
+        self._rate = rate * (1 - SPRINTS_SHARE)
+        self._sprinted = 0
         self._numbers = itertools.count()
         self.sent = []
         # A recipe takes its share of all jobs, and the job's number.
@@ -48,8 +53,11 @@ class Mix:
         """Keep to the rate until `total` jobs are acknowledged. Those that were not are replaced, not repeated."""
         began, acknowledged = time.monotonic(), 0
         while acknowledged < total:
-            await asyncio.sleep(began + acknowledged / self._rate - time.monotonic())
-            burst = self._burst(min(total - acknowledged, self._random.randint(1, math.ceil(self._rate / 5))))
+            await asyncio.sleep(began + acknowledged / self._pace - time.monotonic())
+            if self._sprinted + SPRINT / 2 < SPRINTS_SHARE * acknowledged:
+                burst = [self._sprint(min(total - acknowledged, SPRINT))]
+            else:
+                burst = self._burst(min(total - acknowledged, self._random.randint(1, math.ceil(self._rate / 5))))
             self.sent += burst
             await asyncio.gather(*(self._send(app, dispatch) for dispatch in burst))
             acknowledged += sum(len(dispatch.jobs) for dispatch in burst if dispatch.fate == "acknowledged")
@@ -77,6 +85,16 @@ class Mix:
             burst.append(make(min(size, most), options))
             size -= len(burst[-1].jobs)
         return burst
+
+    def _sprint(self, size):
+        """They take turns to be on roomy rate limits, in runs under one lock, both, and plain."""
+        turn, jobs = self._sprinted // SPRINT % 4, []
+        self._sprinted += SPRINT
+        kind = self._random.choice(["overlap", "unique", "concurrency"])
+        for n in itertools.islice(self._numbers, size):
+            rate, lock = Guard("rate", f"roomy {n % 5}", 5000, 1), Guard(kind, f"run {n // 40}")
+            jobs.append(Work(n, [(rate,), (lock,), (rate, lock), ()][turn]))
+        return Dispatch(jobs, {"queue": self._random.choice("abc")})
 
     def _jobs(self, size, options):
         return Dispatch([self._job() for _ in range(size)], options)
@@ -123,7 +141,8 @@ class Mix:
         first = self._random.choice([""] * 48 + ["fail", "defer"])
         can_call = bool(guards) and all(guard.wait and guard.kind not in ("timeout", "bury") for guard in guards)
         is_caller = can_call and n % CALLER_EVERY == 0
-        return Work(n, guards, round(self._random.uniform(0, seconds), 3), first, is_caller=is_caller)
+        padding = "x" * self._random.choice(PADDINGS)
+        return Work(n, guards, round(self._random.uniform(0, seconds), 3), first, is_caller=is_caller, padding=padding)
 
     def _key(self, name, share, per_key=PER_KEY):
         return f"{name} {self._random.randrange(math.ceil(share * self._rate / per_key))}"
