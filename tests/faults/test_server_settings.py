@@ -46,6 +46,16 @@ async def test_every_job_runs_whatever_the_float_digits(app, shared_server, digi
             await has_counts(app, completed=162)
 
 
+@pytest.mark.skipif(PGBOUNCER is None, reason="pgbouncer is not installed")
+async def test_limited_jobs_run_through_a_pooler_where_arrays_have_no_nulls(app, shared_server):
+    await sql(app, "ALTER ROLE postgres SET array_nulls = off")
+    with PgBouncer(shared_server) as pooler:
+        async with Queuety(pooler.dsn, schema=app.schema, direct_dsn=app.dsn) as hosted, hosted.worker():
+            await hosted.dispatch_many([Mixed(n) for n in range(30)])
+            await has_counts(app, 10, completed=30)
+            await eventually(lambda: sql(app, "SELECT FROM queuety.gates HAVING sum(held) = 0"), 10)
+
+
 async def test_jobs_run_and_are_pruned_under_a_publication_of_all_tables(app, connection, caplog):
     await sql(app, "CREATE PUBLICATION everything FOR ALL TABLES")
     app.retention = 0.01

@@ -29,7 +29,7 @@ DECLARE
     settings text := set_config('plan_cache_mode', 'force_generic_plan', true) || set_config('jit', 'off', true)
         || set_config('enable_seqscan', 'off', true) || set_config('enable_bitmapscan', 'off', true)
         || set_config('enable_hashjoin', 'off', true) || set_config('enable_mergejoin', 'off', true)
-        || set_config('extra_float_digits', '1', true);
+        || set_config('extra_float_digits', '1', true) || set_config('array_nulls', 'on', true);
 BEGIN
 END $$;
 
