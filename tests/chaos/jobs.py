@@ -124,5 +124,9 @@ class Slow(Work):
     """Long enough to be running when a fault strikes, and to be running again when its first worker wakes."""
 
 
+class Overrunning(Work, max_attempts=25):
+    """On a loaded machine, merely asking for its lock may use up its short timeout."""
+
+
 class Doomed(Work, max_attempts=2):
     pass

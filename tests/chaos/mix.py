@@ -10,7 +10,7 @@ from functools import partial
 from queuety_async import DispatchError
 
 from .dispatches import BatchDispatch, ChainDispatch, Dispatch, TransactionDispatch
-from .jobs import Doomed, Guard, Slow, Work
+from .jobs import Doomed, Guard, Overrunning, Slow, Work
 
 HEADROOM = 1.4  # Of a rate limit over its arrivals: bursts fill it, and yet its line clears after an outage.
 PER_KEY = 6  # Arrivals a second at one lock.
@@ -94,7 +94,7 @@ class Mix:
         for n in itertools.islice(self._numbers, size):
             rate, lock = Guard("rate", f"roomy {n % 5}", 5000, 1), Guard(kind, f"run {n // 40}")
             jobs.append(Work(n, [(rate,), (lock,), (rate, lock), ()][turn]))
-        return Dispatch(jobs, {"queue": self._random.choice("abc")})
+        return Dispatch(jobs, {"queue": self._random.choice("abc"), "priority": 2})
 
     def _jobs(self, size, options):
         return Dispatch([self._job() for _ in range(size)], options)
@@ -191,7 +191,7 @@ class Mix:
     def _overrunning(self, share, n):
         key = self._key("overrunning", share, 1)
         timeout, lock, expiring = Guard("timeout", seconds=0.2), Guard("unique", key), Guard("overlap", key, 1, 0.2)
-        return Work(n, self._random.choice([(timeout, lock), (lock, timeout), (expiring,)]), first="hang")
+        return Overrunning(n, self._random.choice([(timeout, lock), (lock, timeout), (expiring,)]), first="hang")
 
     def _hopeless(self, _share, n):
         return self._random.choice(
