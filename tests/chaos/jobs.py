@@ -128,5 +128,12 @@ class Overrunning(Work, max_attempts=25):
     """On a loaded machine, merely asking for its lock may use up its short timeout."""
 
 
+class Sprinter(Work):
+    """Locks are only handed over within a class of short jobs, and only a success with no result is plain."""
+
+    async def handle(self):
+        await self._work()
+
+
 class Doomed(Work, max_attempts=2):
     pass

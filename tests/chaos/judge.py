@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
+from .jobs import Sprinter
 from .record import Fault, Run
 
 # After a fault ends, how long a worker may take to notice what it has lost and to cancel those jobs.
@@ -96,7 +97,8 @@ def outcomes_fenced(evidence):
         if row["status"] not in FINAL or row["status"] == "cancelled":
             continue
         stored = row["claims"], row["status"], row["result"]
-        last = runs and (runs[-1].claim, runs[-1].outcome, runs[-1].claim if runs[-1].outcome == "completed" else None)
+        has_result = runs and runs[-1].outcome == "completed" and not isinstance(evidence.jobs[n], Sprinter)
+        last = runs and (runs[-1].claim, runs[-1].outcome, runs[-1].claim if has_result else None)
         if stored != last:
             yield f"job {n} has the claim, status and result {stored}, after {runs}"
         failures = row["attempts"] - (row["status"] != "buried")

@@ -10,7 +10,7 @@ from functools import partial
 from queuety_async import DispatchError
 
 from .dispatches import BatchDispatch, ChainDispatch, Dispatch, TransactionDispatch
-from .jobs import Doomed, Guard, Overrunning, Slow, Work
+from .jobs import Doomed, Guard, Overrunning, Slow, Sprinter, Work
 
 HEADROOM = 1.4  # Of a rate limit over its arrivals: bursts fill it, and yet its line clears after an outage.
 PER_KEY = 6  # Arrivals a second at one lock.
@@ -93,7 +93,7 @@ class Mix:
         kind = self._random.choice(["overlap", "unique", "concurrency"])
         for n in itertools.islice(self._numbers, size):
             rate, lock = Guard("rate", f"roomy {n % 5}", 5000, 1), Guard(kind, f"run {n // 40}")
-            jobs.append(Work(n, [(rate,), (lock,), (rate, lock), ()][turn]))
+            jobs.append(Sprinter(n, [(rate,), (lock,), (rate, lock), ()][turn]))
         return Dispatch(jobs, {"queue": self._random.choice("abc"), "priority": 2})
 
     def _jobs(self, size, options):
