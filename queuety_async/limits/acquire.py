@@ -190,6 +190,8 @@ class Permit(Owner):
         return sorted({gate.id: gate for gate in gates if gate.id in gate_ids}.values(), key=lambda g: g.id)
 
     async def _pass_guards(self, deadline: float | None) -> None:
+        if self.limiter.advances.by_gate:
+            await asyncio.sleep(0)  # A loop of callers that advances serve at once would let nothing else run.
         while self._guards:
             if self._callers.is_closed:
                 raise ConfigurationError(CLOSED)

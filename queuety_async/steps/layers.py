@@ -140,7 +140,7 @@ class StepOwner(Owner):
         return self._result
 
     def _end(self) -> None:
-        self.is_over = True
+        self.is_over = self._run.has_reports = True
         self.release_all()
         if self._callers is not None:
             self._callers.lock_holders.discard(self)

@@ -75,7 +75,7 @@ class Completer:
         self._entries.append(entry)
 
     def note_progress(self, run: Run, report: object) -> None:
-        self._progress[run], run.has_progress = report, True
+        self._progress[run], run.has_reports = report, True
         self._alarm.set(PROGRESS_EVERY)
 
     def take_batch(self, arguments: WorkArguments) -> list[Entry]:
@@ -196,7 +196,7 @@ def parkings_of(batch: list[Entry]) -> list[Parking]:
 
 
 def _is_plain_success(entry: Entry) -> bool:
-    return entry.outcome is COMPLETED and not (entry.run.slots or entry.run.prepaid or entry.run.has_progress)
+    return entry.outcome is COMPLETED and not (entry.run.slots or entry.run.prepaid or entry.run.has_reports)
 
 
 def _ids_and_claims(entries: list[Entry]) -> tuple[str, str]:

@@ -79,7 +79,8 @@ class Run(Owner):
     steps_with_locks = 0
     """How many of its steps hold locks of their own just now."""
     is_being_buried = False
-    has_progress = False
+    has_reports = False
+    """Whether it has reported progress, or a step's slots, which its outcome must not overtake."""
     failure_callbacks: tuple[Callable[[BaseException], Awaitable[object]], ...] = ()
     interrupted_at: float | None = None
 

@@ -128,7 +128,7 @@ class Slots:
             self._ahead = 0
         elif self._ended >= burst:
             starts = self.runner.concurrency * AHEAD_FOR * self._ended / max(self._seconds, 1e-9)
-            fit = MAX_AHEAD_BYTES * len(claimed) / sum([len(run.payload) for run in claimed])
+            fit = MAX_AHEAD_BYTES * len(claimed) / max(sum([len(run.payload) for run in claimed]), 1)
             self._ahead = int(min(starts, fit, 4 * self._ended, MAX_AHEAD))
         elif not self._ahead:
             self._ended, self._seconds = 0, 0.0

@@ -141,3 +141,16 @@ async def test_busy_callers_are_charged_for_what_they_used_once_their_app_closes
     assert (await usage(app))[1] > 0
     await app.callers.close()
     assert await usage(app) == (500, 0)
+
+
+async def test_a_loop_of_callers_lets_other_tasks_run(app, lasting):
+    async def call():
+        async with acquire(RateLimited(100_000, 600, "api")):
+            pass
+
+    await asyncio.gather(*(call() for _ in range(50)))
+    assert (await usage(app))[1] > 0
+    other = asyncio.create_task(asyncio.sleep(0))
+    for _ in range(5):
+        await call()
+    assert other.done()
