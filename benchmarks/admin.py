@@ -67,6 +67,8 @@ PAGES = [
     "/jobs/{waiting}",
     "/errors",
     "/limits",
+    "/limit?key=key_7",
+    "/blocked",
     "/flows",
     "/flows/1",
     "/schedules",

@@ -74,11 +74,12 @@ BEGIN
     END IF;
 END $$;
 
--- The next stretch below an id. It has about `size` jobs of each table, and fewer if their payloads or errors are large
--- and have to be read. With `sweep` it has any number of unfinished jobs, since one pass over those is the fastest.
+-- The next stretch below an id. It has about `size` jobs of each table, and fewer if errors or large payloads have to
+-- be read. With `sweep` it has any number of unfinished jobs, since one pass over those is the fastest.
 CREATE FUNCTION queuety.next_stretch(f queuety.job_filter, below bigint, size int, sweep boolean, OUT s queuety.stretch)
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
+    size := CASE WHEN f.only_failed THEN least(size, 1500) ELSE size END;
     s.high := CASE WHEN isempty(f.ids) THEN 0 ELSE least(below, upper(f.ids)) END;
     SELECT least(greatest(low, lower(f.ids), 0), s.high), ids INTO s.low, s.finished
     FROM queuety.next_in_history(f, s.high, size);
@@ -112,7 +113,8 @@ BEGIN
 END $$;
 
 -- Groups the jobs of a stretch by their last errors. The fields are those of ErrorGroup.
-CREATE FUNCTION queuety.group_errors(f queuety.job_filter, s queuety.stretch) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION queuety.group_errors(f queuety.job_filter, s queuety.stretch) RETURNS json
+LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
 BEGIN
     RETURN (
         WITH failed AS (
