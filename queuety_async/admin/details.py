@@ -75,12 +75,10 @@ class DetailsAdmin(LimitsAdmin, SearchAdmin):
 
     async def _starts_from_line(self, job: JobInfo) -> tuple[Limit, Estimate] | None:
         """The limit that a job waits at, if any, and when its turn will come there."""
-        for gate, is_shelved, *ahead in await self._scans.fetch("admin_place_in_line", job.id):
-            for forecast in (await self._forecasts([gate])).values():
+        for gate, waiters, *demand in await self._scans.fetch("admin_place_in_line", job.id):
+            for forecast in (await self._forecasts({gate: waiters})).values():
                 obstacle = forecast.fleet.obstacle(job.queue, job.name)
-                waiters, cost, elsewhere = ahead
-                demand = Demand(waiters, cost, elsewhere, is_shelved)
-                return forecast.limit, Estimate(None, obstacle) if obstacle else forecast.serves(demand)
+                return forecast.limit, Estimate(None, obstacle) if obstacle else forecast.serves(Demand(*demand))
         return None
 
     async def _starts_from_queue(self, job: JobInfo) -> Estimate:

@@ -9,7 +9,7 @@ from math import ceil
 import msgspec
 
 from .fleet import Fleet
-from .limit_records import Estimate, Holder, Limit, TenantWaiters
+from .limit_records import Estimate, Holder, Limit
 
 # A holder counts as stuck once it has run this many times as long as is usual, and for this many seconds.
 STUCK_FACTOR, STUCK_AFTER = 10, 5
@@ -27,16 +27,13 @@ class Waiters(msgspec.Struct):
 
 
 class Backlog(msgspec.Struct):
-    """What waits at a limit. `coming_room` says in how many seconds each amount will leave its window."""
+    """What waits at a limit or, if that has very many lines, in some of them.
+
+    `coming_room` says in how many seconds each amount will leave the limit's window.
+    """
 
     classes: list[Waiters] = []
     coming_room: list[tuple[float, int]] = []
-    tenants: list[TenantWaiters] = []
-    tenant_count: int = 0
-
-    @property
-    def waiters(self) -> int:
-        return sum(each.waiters for each in self.classes)
 
 
 @dataclass(frozen=True)
@@ -66,12 +63,13 @@ class Forecast:
         """When the last waiter will start, or None if there is none."""
         classes = self.backlog.classes
         if not classes:
-            return None
+            return Estimate(0, "the last are starting") if self.limit.waiters else None
         for each in classes:
             if each.queue and each.name and (obstacle := self.fleet.obstacle(each.queue, each.name)):
                 return Estimate(None, obstacle)
-        cost, elsewhere = sum(each.cost for each in classes), max(each.elsewhere for each in classes)
-        return self.serves(Demand(self.backlog.waiters, cost, elsewhere, any(each.is_shelved for each in classes)))
+        cost = self.limit.waiters * sum(each.cost for each in classes) / sum(each.waiters for each in classes)
+        elsewhere = max(each.elsewhere for each in classes)
+        return self.serves(Demand(self.limit.waiters, cost, elsewhere, any(each.is_shelved for each in classes)))
 
     def serves(self, demand: Demand) -> Estimate:
         """When the last of these waiters will start."""

@@ -12,10 +12,12 @@ from ..core.gates import Gate
 from ..limits.wire import Definition
 from .base import NotFound
 from .estimates import Backlog, Forecast
-from .limit_records import WITHOUT_MAX, BlockedKey, BlockedPage, Holder, Limit, LimitDetail, LimitPage
+from .limit_records import WITHOUT_MAX, BlockedKey, BlockedPage, Holder, Limit, LimitDetail, LimitPage, TenantWaiters
 from .queues import QueuesAdmin
 
 TENANTS_SHOWN = 50
+# The mix of classes and costs in a page's backlogs is taken from about this many lines.
+LINES_SAMPLED = 500
 
 _NamedHolders = dict[tuple[str, str], list[Holder]]
 """The jobs that hold a limit, by its kind and key."""
@@ -27,11 +29,11 @@ class LimitsAdmin(QueuesAdmin):
     async def limits(self, *, search: str = "", limit: int = 100, offset: int = 0) -> LimitPage:
         """The limits, throttles, breakers and locks in use, or those whose kind or key contains `search`."""
         ranked = await self._scans.fetch("admin_rank_limits", printable(search), *_page(limit, offset))
-        forecasts = await self._forecasts([gate for gate, *_ in ranked if gate is not None])
-        locks = await self._named_holders([key for gate, _, key, _ in ranked if gate is None])
+        forecasts = await self._forecasts({gate: waiters for gate, _, _, waiters, _ in ranked if gate is not None})
+        locks = await self._named_holders([key for gate, _, key, *_ in ranked if gate is None])
         limits = [
             forecasts[gate].limit if gate in forecasts else _advisory_lock(kind, key, locks[kind, key])
-            for gate, kind, key, _ in ranked
+            for gate, kind, key, *_ in ranked
             if gate in forecasts or (kind, key) in locks
         ]
         # A lock may have come free since it was ranked.
@@ -42,9 +44,9 @@ class LimitsAdmin(QueuesAdmin):
 
         Raises `NotFound` if it is not in use, and `ValueError` if it takes `kind` or `window` to tell which is meant.
         """
-        gates = _at_most_one(await self._find(key, kind, window))
-        for forecast in (await self._forecasts([gate.id for gate in gates], TENANTS_SHOWN)).values():
-            return LimitDetail(forecast.limit, forecast.backlog.tenants, forecast.backlog.tenant_count)
+        for gate in _at_most_one(await self._find(key, kind, window)):
+            if detail := await self._detail(gate.id):
+                return detail
         for (its_kind, its_key), holders in (await self._named_holders(_as_stored(key))).items():
             if kind in (None, its_kind) and window is None:
                 return LimitDetail(_advisory_lock(its_kind, its_key, holders), [], 0)
@@ -65,7 +67,9 @@ class LimitsAdmin(QueuesAdmin):
         max = whole_number("max", max)
         gate = await self._find_limit(key, kind, window)
         await self._act("admin_override", gate.id, gate.kind, gate.key, gate.span, max)
-        return (await self._forecasts([gate.id]))[gate.id].limit
+        if detail := await self._detail(gate.id):
+            return detail.limit
+        raise _not_in_use("limit", key)  # Someone else has just removed the override.
 
     async def remove_override(self, key: str, *, kind: str | None = None, window: Duration | None = None) -> bool:
         """Go back to the code's `max`. Returns false if there was no override. It raises as `override_limit` does."""
@@ -93,23 +97,32 @@ class LimitsAdmin(QueuesAdmin):
         rows = await self._scans.fetch("admin_blocked_keys", key, limit, offset)
         return BlockedPage([msgspec.convert(dict(row), BlockedKey) for row in rows], rows[0]["total"] if rows else 0)
 
-    async def _forecasts(self, gates: list[int], tenants: int = 0) -> dict[int, Forecast]:
-        """Those of these gates that are in use, each with its backlog, in which that many `tenants` are listed."""
-        if not gates:
+    async def _detail(self, gate: int) -> LimitDetail | None:
+        rows = await self._scans.fetch("admin_waiters_by_tenant", gate, TENANTS_SHOWN)
+        tenants = [msgspec.convert(dict(row), TenantWaiters) for row in rows]
+        waiters, tenant_count = (rows[0]["total"], rows[0]["tenant_count"]) if rows else (0, 0)
+        forecast = (await self._forecasts({gate: waiters})).get(gate)
+        return forecast and LimitDetail(forecast.limit, tenants, tenant_count)
+
+    async def _forecasts(self, waiters: dict[int, int]) -> dict[int, Forecast]:
+        """Takes the number of waiters at each gate, since that is costly to count. Gates not in use are left out."""
+        if not waiters:
             return {}
-        ((described,),) = await self._scans.fetch("admin_backlogs", tuple(sorted(gates)), tenants)
-        backlogs = defaultdict(Backlog, msgspec.json.decode(described, type=dict[int, Backlog]))
-        limits = await self._read_gates(gates, backlogs)
+        backlogs: dict[int, Backlog] = defaultdict(Backlog)
+        if gates := tuple(id for id in waiters if waiters[id]):
+            for gate, text in await self._scans.fetch("admin_backlogs", gates, max(LINES_SAMPLED // len(gates), 10)):
+                backlogs[gate] = msgspec.json.decode(text, type=Backlog)
+        limits = await self._read_gates(waiters)
         fleet, run_times = await self._fleet(), await self._run_times(limits, backlogs)
         forecasts = {id: Forecast(limit, backlogs[id], fleet, run_times) for id, limit in limits.items()}
         return {id: replace(it, limit=replace(it.limit, clears=it.clears())) for id, it in forecasts.items()}
 
-    async def _read_gates(self, gates: list[int], backlogs: dict[int, Backlog]) -> dict[int, Limit]:
-        rows = await self._search("admin_limits", gates)
+    async def _read_gates(self, waiters: dict[int, int]) -> dict[int, Limit]:
+        rows = await self._search("admin_limits", list(waiters))
         named = await self._named_holders([row["key"] for row in rows if row["window"] is None])
         limits = {}
         for row in rows:
-            fields = {"holders": msgspec.json.decode(row["holders"]), "waiters": backlogs[row["id"]].waiters}
+            fields = {"holders": msgspec.json.decode(row["holders"]), "waiters": waiters[row["id"]]}
             limit = msgspec.convert({**row, **fields}, Limit)
             limits[row["id"]] = _with_jobs(limit, named.get((limit.kind, limit.key), [])) if limit.is_lock else limit
         return limits

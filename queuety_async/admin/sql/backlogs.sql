@@ -27,38 +27,43 @@ CREATE FUNCTION queuety.time_at_other_limits(l queuety.lines, jobs bigint) RETUR
     LEFT JOIN LATERAL queuety.find_gate(n.gate) ON true WHERE n.gate <> l.gate
 $$;
 
--- A line, with the number of its waiters, their total cost, and their time_at_other_limits().
-CREATE TYPE queuety.measured_line AS (
-    id bigint, gate bigint, priority smallint, tenant text COLLATE "C", queue text COLLATE "C", name text COLLATE "C",
-    first_job bigint, is_shelved boolean, waiters bigint, cost float8, elsewhere float8
-);
-
--- The lines at these gates, all counted in one pass. A line's first job stands for the rest.
-CREATE FUNCTION queuety.measure_many_lines(at_gates bigint[]) RETURNS SETOF queuety.measured_line
-LANGUAGE sql STABLE SET enable_nestloop = off AS $$
-    SELECT id, gate, priority, tenant, queue, name, first_job, state = 'shelved', coalesce(jobs, 1),
-           coalesce(jobs, 1) * queuety.cost_of(l)::float8, 0::float8
-    FROM queuety.lines l LEFT JOIN queuety.count_lines() c ON c.line = l.id
-    WHERE gate IN (SELECT unnest(at_gates)) AND coalesce(jobs, caller) IS NOT NULL
-$$;
-
--- The lines at these gates. Each is looked into, unless there are too many for that.
-CREATE FUNCTION queuety.measure_lines(at_gates bigint[]) RETURNS SETOF queuety.measured_line
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan AS $$
-DECLARE
-    few queuety.lines[] := ARRAY(SELECT l FROM queuety.lines l WHERE gate = ANY (at_gates) LIMIT 1000);
+-- Up to `most` of the lines at a gate.
+CREATE FUNCTION queuety.some_lines(at_gate bigint, most int) RETURNS queuety.lines[]
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+AS $$
 BEGIN
-    IF cardinality(few) = 1000 THEN
-        RETURN QUERY SELECT * FROM queuety.measure_many_lines(at_gates);
-        RETURN;
-    END IF;
-    RETURN QUERY
-    SELECT id, gate, priority, tenant, queue, name, first_job, state = 'shelved', n, n * each_costs,
-           CASE WHEN cardinality(gates) > 1 THEN queuety.time_at_other_limits(l, n) ELSE 0 END
-    FROM unnest(few) l, queuety.measure_line(l, 9223372036854775807, 1 + 5000 / (cardinality(few) + 10)),
-         LATERAL (SELECT jobs + (caller IS NOT NULL)::int) waiters(n)
-    WHERE n > 0;
+    RETURN ARRAY(SELECT l FROM queuety.lines l WHERE gate = at_gate LIMIT most);
 END $$;
+
+-- Those of these lines that have waiters, with their number and their total cost.
+CREATE FUNCTION queuety.measure_each(few queuety.lines[]) RETURNS TABLE (l queuety.lines, waiters float8, cost float8)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    measured record;
+BEGIN
+    FOREACH l IN ARRAY few LOOP
+        measured := queuety.measure_line(l, 9223372036854775807, 1 + 1000 / (cardinality(few) + 10));
+        waiters := measured.jobs + (l.caller IS NOT NULL)::int;
+        cost := waiters * measured.each_costs;
+        IF waiters > 0 THEN RETURN NEXT; END IF;
+    END LOOP;
+END $$;
+
+-- All the lines at a gate. If there are too many to look into each, they are counted in one pass, and a line's first
+-- job stands for the rest. It is inlined, and its callers switch nested loops off, since the statistics may be old.
+CREATE FUNCTION queuety.measure_lines(at_gate bigint) RETURNS TABLE (
+    id bigint, priority smallint, tenant text, state text, first_job bigint, waiters float8, cost float8
+) LANGUAGE sql STABLE AS $$
+    WITH first AS MATERIALIZED (
+        SELECT lines, cardinality(lines) < 500 AS are_all FROM queuety.some_lines(at_gate, 500) lines
+    )
+    SELECT (l).id, (l).priority, (l).tenant, (l).state, (l).first_job, waiters, cost
+    FROM queuety.measure_each((SELECT CASE WHEN are_all THEN lines ELSE '{}' END FROM first))
+    UNION ALL
+    SELECT id, priority, tenant, state, first_job, coalesce(jobs, 1), coalesce(jobs, 1) * queuety.cost_of(l)
+    FROM queuety.lines l LEFT JOIN queuety.count_lines() c ON c.line = l.id
+    WHERE NOT (SELECT are_all FROM first) AND gate = at_gate AND coalesce(jobs, caller) IS NOT NULL
+$$;
 
 -- When the starts in a gate's window will leave it, as up to 100 pairs of the seconds from now and an amount.
 CREATE FUNCTION queuety.coming_room(at_gate bigint, clock float8) RETURNS json LANGUAGE sql STABLE AS $$
@@ -67,59 +72,64 @@ CREATE FUNCTION queuety.coming_room(at_gate bigint, clock float8) RETURNS json L
         WHERE gate = at_gate AND expires_at > clock GROUP BY ceil(100 * (expires_at - clock) / (g).span)) steps
 $$;
 
--- A JSON object with the Backlog, of admin/estimates.py, for each of these gates that has waiters.
--- The tenants that have the most are listed, up to `most_tenants`.
-CREATE FUNCTION queuety.describe_backlogs(at_gates bigint[], most_tenants int) RETURNS text
-LANGUAGE sql STABLE SET work_mem = '64MB' SET jit = off AS $$
-    WITH measured AS MATERIALIZED (
-        SELECT * FROM queuety.measure_lines(at_gates)
-    ), classes AS (
-        SELECT gate, queue, name, sum(waiters) AS waiters, sum(cost) AS cost, bool_or(is_shelved) AS is_shelved,
-               max(elsewhere) AS elsewhere
-        FROM measured GROUP BY 1, 2, 3
-    ), tenants AS MATERIALIZED (
-        -- Callers outside any job take their turns under a name that starts with a control character.
-        SELECT gate, CASE WHEN tenant >= ' ' THEN tenant END AS tenant, sum(waiters::float8)::bigint AS waiters,
-               min(first_job) AS first_job, count(*) FILTER (WHERE name IS NULL) AS callers
-        FROM measured WHERE most_tenants > 0 GROUP BY gate, measured.tenant
+-- The Backlog at a gate, as admin/estimates.py has it, from up to `most` of its lines.
+CREATE FUNCTION queuety.describe_backlog(at_gate bigint, most int) RETURNS text
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN json_build_object(
+        'coming_room', queuety.coming_room(at_gate, queuety.seconds(now())),
+        'classes', ARRAY(SELECT c FROM (
+            SELECT (l).queue, (l).name, sum(waiters)::bigint AS waiters, sum(cost) AS cost,
+                   bool_or((l).state = 'shelved') AS is_shelved,
+                   max(CASE WHEN cardinality((l).gates) = 1 THEN 0
+                            ELSE queuety.time_at_other_limits(l, waiters::bigint) END) AS elsewhere
+            FROM queuety.measure_each(queuety.some_lines(at_gate, most)) GROUP BY 1, 2) c));
+END $$;
+
+-- The tenants that have the most waiters at a gate, with the totals of all. Callers outside any job take their turns
+-- under a name that starts with a control character.
+CREATE FUNCTION queuety.waiters_by_tenant(at_gate bigint, most int) RETURNS TABLE (
+    tenant text, waiters bigint, callers bigint, first_job bigint, tenant_count bigint, total bigint
+) LANGUAGE sql STABLE SET enable_nestloop = off SET work_mem = '64MB' SET jit = off AS $$
+    WITH tenants AS MATERIALIZED (
+        SELECT tenant COLLATE "C", sum(waiters) AS waiters, count(*) - count(first_job) AS callers,
+               min(first_job) AS first_job
+        FROM queuety.measure_lines(at_gate) GROUP BY 1
     )
-    SELECT coalesce(json_object_agg(gate, backlog), '{}')::text FROM (
-        SELECT gate, json_build_object(
-            'classes', json_agg(classes), 'coming_room', queuety.coming_room(gate, queuety.seconds(now())),
-            'tenant_count', (SELECT count(*) FROM tenants WHERE gate = classes.gate),
-            'tenants', ARRAY(SELECT t FROM tenants t WHERE gate = classes.gate
-                             ORDER BY waiters DESC, tenant, callers LIMIT most_tenants)) AS backlog
-        FROM classes GROUP BY gate) backlogs
+    SELECT CASE WHEN tenant >= ' ' THEN tenant END, waiters::bigint, callers, first_job,
+           (SELECT count(*) FROM tenants), (SELECT sum(waiters) FROM tenants)::bigint
+    FROM (SELECT * FROM tenants ORDER BY waiters DESC, tenant LIMIT most) first
 $$;
 
--- For a job that waits at a limit: the cost that will be served there up to and including its own, about how many
--- waiters that is, and the time that its other limits need. Higher priorities go first. Within its own, tenants take
--- turns by cost, and so do its tenant's lines. A shelved line is out of the way.
-CREATE FUNCTION queuety.place_in_line(job bigint)
-RETURNS TABLE (gate bigint, is_shelved boolean, waiters float8, cost float8, elsewhere float8)
-LANGUAGE sql STABLE SET work_mem = '64MB' SET jit = off AS $$
-    WITH mine AS MATERIALIZED (
-        SELECT l, jobs, jobs * each_costs AS cost
-        FROM queuety.live j, queuety.find_line(j.line), queuety.measure_line(l, j.id, 1000)
-        WHERE j.id = job AND (j.place = 'line') IS true
-    ), others AS MATERIALIZED (
-        SELECT m.priority > (l).priority AS is_above, m.priority = (l).priority AND m.tenant = (l).tenant AS is_sibling,
-               m.tenant, m.waiters, m.cost
-        FROM mine, queuety.measure_lines(ARRAY[(l).gate]) m
-        WHERE m.id <> (l).id AND m.priority >= (l).priority AND NOT m.is_shelved
-    ), siblings AS MATERIALIZED (
-        SELECT jobs + coalesce(sum(o.waiters * least(mine.cost / nullif(o.cost, 0), 1)), 0) AS waiters,
-               mine.cost + coalesce(sum(least(o.cost, mine.cost)) FILTER (WHERE is_sibling), 0) AS cost
-        FROM mine LEFT JOIN others o ON is_sibling GROUP BY jobs, mine.cost
-    ), rest AS (
-        SELECT sum(t.waiters * share) AS waiters, sum(t.cost * share) AS cost
-        FROM (SELECT is_above, sum(waiters::float8) AS waiters, sum(cost) AS cost FROM others
-              WHERE NOT is_sibling GROUP BY is_above, tenant) t, siblings s,
-             LATERAL (SELECT CASE WHEN is_above THEN 1 ELSE least(s.cost / nullif(t.cost, 0), 1) END) served(share)
+-- The cost that will be served at a line's gate until its first `jobs`, which cost `their_cost`, have been; about how
+-- many waiters that is; and how many wait there in all. Higher priorities go first. Within one, tenants take turns by
+-- cost, and so do a tenant's lines. A shelved line is out of the way.
+CREATE FUNCTION queuety.served_with(
+    mine queuety.lines, jobs bigint, their_cost float8, OUT waiters float8, OUT cost float8, OUT total bigint
+) LANGUAGE sql STABLE SET enable_seqscan = on SET enable_nestloop = off SET work_mem = '64MB' SET jit = off AS $$
+    WITH tenants AS MATERIALIZED (
+        SELECT CASE WHEN id <> mine.id AND state <> 'shelved' THEN priority - mine.priority::int END AS lead,
+               tenant COLLATE "C", sum(waiters) AS waiters, sum(cost) AS cost, sum(least(cost, their_cost)) AS beside
+        FROM queuety.measure_lines(mine.gate) GROUP BY 1, 2
+    ), served AS (
+        SELECT waiters, waiters / nullif(cost, 0) AS per_cost, CASE
+            WHEN lead > 0 THEN cost WHEN lead = 0 AND tenant = mine.tenant THEN beside
+            WHEN lead = 0 THEN least(cost, their_cost + coalesce((
+                SELECT beside FROM tenants WHERE lead = 0 AND tenant = mine.tenant), 0)) END AS cost
+        FROM tenants
     )
-    SELECT (l).gate, (l).state = 'shelved', s.waiters + coalesce(rest.waiters, 0), s.cost + coalesce(rest.cost, 0),
-           queuety.time_at_other_limits(l, jobs)
-    FROM mine, siblings s, rest
+    SELECT jobs + coalesce(sum(cost * per_cost), 0), their_cost + coalesce(sum(cost), 0), sum(waiters)::bigint
+    FROM served
+$$;
+
+-- If a job waits at a limit: its gate, all who wait there, and the Demand of admin/estimates.py that ends with the job.
+CREATE FUNCTION queuety.place_in_line(job bigint)
+RETURNS TABLE (gate bigint, total bigint, waiters float8, cost float8, elsewhere float8, is_shelved boolean)
+LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
+    SELECT (l).gate, s.total, s.waiters, s.cost, queuety.time_at_other_limits(l, jobs), (l).state = 'shelved'
+    FROM queuety.live j, queuety.find_line(j.line), queuety.measure_line(l, j.id, 1000),
+         queuety.served_with(l, jobs, jobs * each_costs) s
+    WHERE j.id = job AND (j.place = 'line') IS true
 $$;
 
 -- How many due or running jobs of its queue are ahead of a pending job. Within a priority, tenants take turns.

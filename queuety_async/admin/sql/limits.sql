@@ -38,26 +38,32 @@ $$;
 
 -- One page of the limits whose kind or key contains `search`: those with the most waiters first, then those that hold
 -- anyone back or are overridden. An advisory lock may have no gate.
-CREATE FUNCTION queuety.rank_limits(search text, most int, skip int)
-RETURNS TABLE (gate bigint, kind text, key text, total bigint)
+CREATE FUNCTION queuety.rank_limits(search text, most int, skip int, clock float8)
+RETURNS TABLE (gate bigint, kind text, key text, waiters bigint, total bigint)
 LANGUAGE sql STABLE SET enable_nestloop = off SET work_mem = '64MB' SET jit = off AS $$
-    WITH waiting AS (
-        SELECT l.gate AS id, sum(coalesce(c.jobs, (l.caller IS NOT NULL)::int)::float8) AS waiters
-        FROM queuety.lines l LEFT JOIN queuety.count_lines() c ON c.line = l.id GROUP BY 1
+    WITH waiting AS MATERIALIZED (
+        SELECT l.gate AS id, sum(coalesce(c.jobs, 1)::float8) AS waiters, min(first_job) AS oldest
+        FROM queuety.lines l LEFT JOIN queuety.count_lines() c ON c.line = l.id
+        WHERE coalesce(c.jobs, l.caller) IS NOT NULL
+        GROUP BY 1 ORDER BY 2 DESC, 3, 1 LIMIT CASE WHEN search = '' THEN most + skip END
     ), locks AS MATERIALIZED (
-        SELECT DISTINCT kind, key FROM queuety.lock_holders(NULL)
-    ), listed AS (
-        SELECT id, kind, key, span, coalesce(waiters, 0) AS waiters,
-               (probation OR override IS NOT NULL OR rate < capacity OR closed_until > clock
-                OR (queuety.room(g, capacity, 1, clock) < 1 AND (frees_at <= clock) IS NOT true)) IS true AS is_notable
-        FROM queuety.gates g LEFT JOIN waiting USING (id), (SELECT (SELECT queuety.seconds(now()))) c(clock)
-        UNION ALL
-        SELECT NULL, kind, key, NULL, 0, true FROM locks
-        WHERE NOT EXISTS (SELECT FROM queuety.gates g WHERE (g.kind, g.key) = (locks.kind, locks.key))
+        SELECT DISTINCT kind, key FROM queuety.lock_holders(NULL) h
+        WHERE NOT EXISTS (SELECT FROM queuety.gates g WHERE (g.kind, g.key) = (h.kind, h.key))
+    ), matching AS NOT MATERIALIZED (
+        SELECT * FROM (
+            SELECT id, kind, key, span,
+                   probation OR override IS NOT NULL OR rate < capacity OR closed_until > clock
+                   OR (queuety.room(g, capacity, 1, clock) < 1 AND (frees_at <= clock) IS NOT true) AS is_notable
+            FROM queuety.gates g
+            UNION ALL SELECT NULL, kind, key, NULL, true FROM locks) listed
+        WHERE search = '' OR strpos(lower(kind || ' ' || key), lower(search)) > 0
     )
-    SELECT id, kind, key, count(*) OVER () FROM listed
-    WHERE search = '' OR strpos(lower(kind || ' ' || key), lower(search)) > 0
-    ORDER BY waiters DESC, is_notable DESC, kind COLLATE "C", key COLLATE "C", span LIMIT most OFFSET skip
+    -- If those with waiters fill the page, the rest need not be sorted.
+    SELECT id, kind, key, coalesce(w.waiters, 0)::bigint, (SELECT count(*) FROM matching)
+    FROM matching LEFT JOIN waiting w USING (id)
+    WHERE w.id IS NOT NULL OR search <> '' OR (SELECT count(*) < most + skip FROM waiting)
+    ORDER BY w.waiters DESC NULLS LAST, oldest, w.id, is_notable IS NOT true, kind COLLATE "C", key COLLATE "C", span
+    LIMIT most OFFSET skip
 $$;
 
 -- What a gate's row says of its holders, as JSON: a worker, a process that calls acquire(), or a job that keeps a lock.

@@ -1,6 +1,7 @@
 -- name: admin_live_counts
+-- It calls none of our functions, since that would keep it from running in parallel.
 SELECT queue, status, count(*) AS jobs, count(*) FILTER (WHERE run_at <= now()) AS due,
-       queuety.seconds(min(run_at)) AS since, name
+       date_part('epoch', min(run_at)) AS since, name
 FROM queuety.live GROUP BY queue, status, name
 
 -- name: admin_queues
@@ -101,7 +102,7 @@ FROM queuety.workers ORDER BY id
 SELECT queue FROM queuety.paused
 
 -- name: admin_rank_limits
-SELECT * FROM queuety.rank_limits($1, $2, $3)
+SELECT * FROM queuety.rank_limits($1, $2, $3, queuety.seconds(now()))
 
 -- name: admin_limits
 SELECT * FROM queuety.describe_gates($1)
@@ -110,7 +111,10 @@ SELECT * FROM queuety.describe_gates($1)
 SELECT * FROM queuety.lock_holders($1)
 
 -- name: admin_backlogs
-SELECT queuety.describe_backlogs($1, $2)
+SELECT gate, queuety.describe_backlog(gate, $2) FROM unnest($1::bigint[]) gate
+
+-- name: admin_waiters_by_tenant
+SELECT * FROM queuety.waiters_by_tenant($1, $2)
 
 -- name: admin_run_times
 SELECT name, queuety.run_time_of(name) FROM unnest($1::text[]) name

@@ -30,29 +30,36 @@ CREATE FUNCTION queuety.problem_of(
                 WHEN last_status = 'buried' THEN 'buried' END
 $$;
 
--- The names of the schedules that have a problem, by the rule that was last declared or put. It visits no job but the
+-- The names of the schedules that have a problem. One pass finds those that could have, and no job is visited but the
 -- twins that have held ticks up, since the ids of the buried ones are in an index.
 CREATE FUNCTION queuety.troubled_schedules() RETURNS SETOF text
 LANGUAGE sql STABLE SET work_mem = '64MB' SET enable_nestloop = off SET jit = off AS $$
-    SELECT s.name FROM queuety.schedules s
-    LEFT JOIN (SELECT name, max(seen_at) AS seen_at FROM queuety.schedule_rules WHERE NOT stored GROUP BY name) declared
-        USING (name)
-    LEFT JOIN (SELECT name, min(next_run) AS next_run FROM queuety.schedule_rules
-               WHERE next_run < (SELECT queuety.late_before())
-                 AND (stored OR seen_at > now() - queuety.declaration_lifetime()) GROUP BY name) late USING (name)
-    LEFT JOIN (SELECT id FROM queuety.history WHERE status = 'buried') buried ON buried.id = s.last_job
-    WHERE queuety.problem_of(s, declared.seen_at, late.next_run, CASE
-        WHEN buried.id IS NOT NULL THEN 'buried'
-        WHEN s.left_out THEN (SELECT status FROM queuety.live WHERE id = s.last_job) END) IS NOT NULL
+    WITH declared AS MATERIALIZED (
+        SELECT name, max(seen_at) AS seen_at FROM queuety.schedule_rules WHERE NOT stored GROUP BY name
+    ), late AS MATERIALIZED (
+        SELECT name, min(next_run) AS next_run FROM queuety.schedule_rules
+        WHERE next_run < (SELECT queuety.late_before()) AND (stored OR seen_at > now() - queuety.declaration_lifetime())
+        GROUP BY name
+    ), known AS MATERIALIZED (
+        SELECT s, seen_at, next_run, CASE
+            WHEN buried.id IS NOT NULL THEN 'buried'
+            WHEN s.left_out THEN (SELECT status FROM queuety.live WHERE id = s.last_job) END AS last_status
+        FROM queuety.schedules s LEFT JOIN declared USING (name) LEFT JOIN late USING (name)
+        LEFT JOIN (SELECT id FROM queuety.history WHERE status = 'buried') buried ON buried.id = s.last_job
+        WHERE s.left_out OR num_nonnulls(s.error, seen_at, next_run, buried.id) > 0
+    )
+    SELECT (s).name FROM known WHERE queuety.problem_of(s, seen_at, next_run, last_status) IS NOT NULL
 $$;
 
 -- The first `most` names from `first` on, of the schedules whose own name or job's name contains `search`.
 CREATE FUNCTION queuety.find_schedules(first text, search text, only_troubled boolean, most int) RETURNS text[]
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET work_mem = '64MB' SET jit = off AS $$
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET jit = off AS $$
+DECLARE
+    troubled text[] := CASE WHEN only_troubled THEN ARRAY(SELECT queuety.troubled_schedules()) END;
 BEGIN
     RETURN ARRAY(
         SELECT name FROM queuety.schedules
-        WHERE name >= first AND (NOT only_troubled OR name IN (SELECT queuety.troubled_schedules()))
+        WHERE name >= first AND (NOT only_troubled OR name = ANY (troubled))
           AND (search = ''
                OR strpos(lower(concat(name, ' ', settings ->> 'name') COLLATE "default"), lower(search)) > 0)
         ORDER BY name LIMIT most);
