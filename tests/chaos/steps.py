@@ -108,7 +108,9 @@ def steps_stored_once(events):
         returns = [event for event in own if event.what == "returned"]
         if any(event.value != returns[0].value for event in returns):
             yield f"the step {step!r} of job {job} returned different values: {returns}"
-        if any(call.what == "called" and call.claim > done.claim for call in own for done in returns):
+        # A run that was given up for dead may wake, and replay what its successor has stored.
+        calls = [event for event in own if event.what == "called"]
+        if any(call.claim > done.claim and call.at > done.at for call in calls for done in returns):
             yield f"the step {step!r} of job {job} was called after it had returned: {own}"
 
 
