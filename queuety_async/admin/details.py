@@ -33,12 +33,14 @@ class DetailsAdmin(LimitsAdmin, SearchAdmin):
             keys = (await self._blocked_keys(info.in_order, 1, 0)).keys
             if keys and (info.status == Status.WAITING or keys[0].job == id):
                 detail = replace(detail, blocked=keys[0])
+        if info.status not in (Status.PENDING, Status.WAITING):
+            return detail
+        fleet = await self._fleet()
         if info.status == Status.PENDING:
-            return replace(detail, starts=await self._starts_from_queue(info))
-        if info.status == Status.WAITING:
+            limit, starts = None, await self._starts_from_queue(info, fleet)
+        else:
             limit, starts = await self._starts_from_line(info) or (None, _starts_when_released(detail))
-            return replace(detail, limit=limit, starts=starts)
-        return detail
+        return replace(detail, limit=limit, starts=_unless_prevented(starts, info, fleet))
 
     async def children(
         self, id: int, *, step: str | None = None, status: str | None = None, after: int = 0, limit: int = 50
@@ -77,14 +79,10 @@ class DetailsAdmin(LimitsAdmin, SearchAdmin):
         """The limit that a job waits at, if any, and when its turn will come there."""
         for gate, waiters, *demand in await self._scans.fetch("admin_place_in_line", job.id):
             for forecast in (await self._forecasts({gate: waiters})).values():
-                obstacle = forecast.fleet.obstacle(job.queue, job.name)
-                return forecast.limit, Estimate(None, obstacle) if obstacle else forecast.serves(Demand(*demand))
+                return forecast.limit, forecast.serves(Demand(*demand))
         return None
 
-    async def _starts_from_queue(self, job: JobInfo) -> Estimate:
-        fleet = await self._fleet()
-        if obstacle := fleet.obstacle(job.queue, job.name):
-            return Estimate(None, obstacle)
+    async def _starts_from_queue(self, job: JobInfo, fleet: Fleet) -> Estimate:
         if (due_in := _seconds_until(job.run_at)) > 0:
             return Estimate(due_in, "when it is due")
         ((ahead,),) = await self._scans.fetch("admin_place_in_queue", job.id)
@@ -96,6 +94,15 @@ class DetailsAdmin(LimitsAdmin, SearchAdmin):
             return Estimate(None, "the workers are busy, and no job of its queue has ended in the last minute")
         rate = sum(step.finished + step.failed for step in steps) / sum(step.seconds for step in steps[busy[0] :])
         return Estimate(to_end / rate, f"at its queue's rate in the last minute, with {ahead:,} ahead of it")
+
+
+def _unless_prevented(starts: Estimate, job: JobInfo, fleet: Fleet) -> Estimate:
+    """Whatever a job waits for, it also needs a worker, and must not have expired by then."""
+    if obstacle := fleet.obstacle(job.queue, job.name):
+        return Estimate(None, obstacle)
+    if job.expires_at and not job.steps and (starts.seconds or 0) > _seconds_until(job.expires_at):
+        return replace(starts, basis=f"{starts.basis}; but it expires before that")
+    return starts
 
 
 def _must_end_first(fleet: Fleet, queue: str, ahead: int) -> int:

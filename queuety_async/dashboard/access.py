@@ -27,9 +27,19 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
-        refusal = await self._check(Request(scope, receive)) if scope["type"] == "http" else None
+        read_already: list[Message] = []
+
+        async def read_and_keep() -> Message:
+            read_already.append(await receive())
+            return read_already[-1]
+
+        async def read_again() -> Message:
+            """If `authorize` has read a form, the action still gets its fields."""
+            return read_already.pop(0) if read_already else await receive()
+
+        refusal = await self._check(Request(scope, read_and_keep)) if scope["type"] == "http" else None
         scope["queuety.permissions"] = Permissions(self._authorize, scope)
-        await (refusal or self._app)(scope, receive, send)
+        await (refusal or self._app)(scope, read_again, send)
 
     async def _check(self, request: Request) -> Response | None:
         refusal = await _refusal(self._authorize, request)

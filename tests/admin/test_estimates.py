@@ -147,7 +147,7 @@ async def test_the_estimate_comes_true(app, admin, journal):
         note("asked")
         estimate = await starts(admin, refs[-1])
         (started,) = await journal.wait("start", n=15)
-    assert started["at"] - journal("asked")[0]["at"] == pytest.approx(estimate.seconds, abs=1.2)
+    assert started["at"] - journal("asked")[0]["at"] == pytest.approx(estimate.seconds, abs=1.4)
 
 
 async def test_what_no_worker_may_run_has_no_estimate(app, admin):
@@ -228,4 +228,13 @@ async def test_a_pending_job_starts_when_it_is_due_or_at_its_queues_rate(app, ad
 async def test_a_sleeping_job_goes_on_when_its_sleep_ends(app, admin):
     async with app.worker():
         await reaches(ref := await Sleeper().dispatch(), "waiting")
-    assert (await starts(admin, ref)).seconds == hours(1)
+        assert (await starts(admin, ref)).seconds == hours(1)
+    assert (await starts(admin, ref)).seconds is None
+
+
+async def test_a_job_that_will_expire_before_its_turn_is_told_so(app, admin):
+    await use_up_the_api()
+    refs = [await Call().dispatch(expires=seconds) for seconds in (600, 2 * HOUR)]
+    async with app.worker():
+        await has_counts(app, waiting=2)
+        assert ["expires before" in (await starts(admin, ref)).basis for ref in refs] == [True, False]

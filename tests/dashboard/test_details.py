@@ -52,6 +52,16 @@ async def test_an_operator_has_every_button_and_a_viewer_none(app, web, page, tl
             await expect(page.locator("form[method=post], input[required], footer.forms")).to_have_count(0)
 
 
+async def test_an_authorize_that_reads_the_form_leaves_it_for_the_action(app, admin):
+    async def authorize(request):
+        return await request.body() != b"max=1000"
+
+    async with mounted(app, authorize) as web:
+        answers = [await web.post("/limits/override?key=k&window=60", data={"max": n}) for n in (5, 1000)]
+    assert [answer.status_code for answer in answers] == [200, 403]
+    assert (await admin.limit("k")).limit.override == 5
+
+
 async def test_markup_is_text_and_every_link_works(web, paths):
     responses = [await web.get(path) for path in paths]
     for response in responses:

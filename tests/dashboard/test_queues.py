@@ -9,6 +9,7 @@ from tests.support import reaches, sql
 
 from .jobs import Mail
 from .reading import words
+from .test_layout import CUT_OFF
 
 
 class Elsewhere(Job, name="elsewhere"):
@@ -52,6 +53,15 @@ async def test_the_chart_reaches_back_a_week_and_a_bar_leads_to_its_jobs(app, pa
         await expect(page.locator(".legend .completed")).to_have_text(finished)
     await page.locator(".chart a[href]").first.click()
     await expect(page.locator("tbody .id")).to_have_text([f"#{ref.id}" for ref in reversed(old)])
+
+
+async def test_a_count_in_the_millions_stays_on_one_line(app, page, site):
+    await sql(app, "INSERT INTO queuety.job_counts (queue, status, n) VALUES ('default', 'completed', 123456789)")
+    await page.goto(f"{site}/")
+    for width in 390, 1280:
+        await page.set_viewport_size({"width": width, "height": 800})
+        assert len({(await count.bounding_box())["height"] for count in await page.locator(".tile b").all()}) == 1
+        assert await page.evaluate(CUT_OFF) == []
 
 
 async def test_a_workers_count_leads_to_the_jobs_that_it_runs(app, web, journal):
