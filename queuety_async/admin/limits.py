@@ -102,7 +102,7 @@ class LimitsAdmin(QueuesAdmin):
         tenants = [msgspec.convert(dict(row), TenantWaiters) for row in rows]
         waiters, tenant_count = (rows[0]["total"], rows[0]["tenant_count"]) if rows else (0, 0)
         forecast = (await self._forecasts({gate: waiters})).get(gate)
-        return forecast and LimitDetail(forecast.limit, tenants, tenant_count)
+        return LimitDetail(forecast.limit, tenants, tenant_count) if forecast else None
 
     async def _forecasts(self, waiters: dict[int, int]) -> dict[int, Forecast]:
         """Takes the number of waiters at each gate, since that is costly to count. Gates not in use are left out."""
