@@ -33,7 +33,8 @@ END $$;
 
 -- Keeps a quarter of an hour in steps of 5 s, an hour in minutes, a day in quarters of an hour, a week in steps of two
 -- hours, and all before it as one total. Each border moves a whole step at a time. admin/queues.py reads these steps.
-CREATE FUNCTION queuety.compact_job_counts() RETURNS boolean LANGUAGE plpgsql SET jit = off AS $$
+CREATE FUNCTION queuety.compact_job_counts() RETURNS boolean
+LANGUAGE plpgsql SET enable_nestloop = off SET jit = off AS $$
 DECLARE
     quarter timestamptz := date_bin('1 minute', queuety.after(-900), 'epoch');
     hour timestamptz := date_bin('15 minutes', queuety.after(-3600), 'epoch');
