@@ -103,6 +103,11 @@ class JobFilter:
     def reads_payloads(self) -> bool:
         return bool(self.text or self.where)
 
+    @property
+    def has_totals(self) -> bool:
+        """Whether the queues' counts are enough to count its matches."""
+        return self.given().keys() <= {"status", "queue"}
+
     def to_retry(self) -> JobFilter:
         """What retrying its matches takes: the buried ones, unless it asks for cancelled or skipped ones."""
         return self._among(RETRYABLE, [Status.BURIED], "only buried, cancelled and skipped jobs can be retried")

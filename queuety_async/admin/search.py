@@ -24,6 +24,9 @@ PREVIEW = 200
 # run whatever the time, so that a small queue is searched whole even on a slow connection.
 FIRST_STRETCHES = (1000, 8000)
 STRETCH = 32_000
+# A backlog of over this many jobs is not counted whole with less than this many seconds to spare.
+LARGE_BACKLOG = 200_000
+TIME_FOR_TOTALS = 0.1
 
 
 class Search:
@@ -119,7 +122,7 @@ class SearchAdmin(AdminBase):
     ) -> Tally:
         """How many jobs match, by status."""
         matching = filter_of(matching, conditions)
-        if matching.given().keys() <= {"status", "queue"}:
+        if matching.has_totals and await self._has_time_for_totals(matching, within):
             return await self._totals(matching)
         search = Search(self._scans.fetch, matching, within)
         if not (counts := await search.counts()):
@@ -144,6 +147,13 @@ class SearchAdmin(AdminBase):
         if not groups:
             await self._check(matching)
         return ErrorPage(sorted(groups.values(), key=lambda group: (-group.count, -group.job)), search.reach)
+
+    async def _has_time_for_totals(self, matching: JobFilter, within: Duration | None) -> bool:
+        """They take a pass over the unfinished jobs, which cannot be cut short."""
+        if within is None or seconds_of("within", within, allow_zero=True) >= TIME_FOR_TOTALS:
+            return True
+        reads_backlog = not all(status.is_final for status in matching.statuses)
+        return not (reads_backlog and await self.app.db.fetch("admin_backlog_exceeds", LARGE_BACKLOG))
 
     async def _totals(self, matching: JobFilter) -> Tally:
         """Queues have running totals, so history need not be read."""

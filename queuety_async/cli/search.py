@@ -15,8 +15,8 @@ from .common import ask, database_options, json_option, page_options
 from .filters import filter_options
 from .output import counted, moment, print_json, print_table, relative
 
-# These are seconds, unless --all is given. Starting the command takes about as long again as a search of payloads.
-PAYLOAD_SEARCH_TIME = 0.3
+# These are seconds, unless --all is given. A search of payloads, with the command's start, stays within one.
+PAYLOAD_SEARCH_TIME = 0.2
 ERRORS_TIME = 3.0
 
 _status_option = click.option(
@@ -51,7 +51,7 @@ def list_jobs(
         deadline = monotonic() + PAYLOAD_SEARCH_TIME
         within = PAYLOAD_SEARCH_TIME if matching.reads_payloads and not thorough else None
         page = await admin.jobs(matching, before=before, limit=limit, within=within)
-        if as_json or before is not None or page.next is None or page.reach:
+        if as_json or not matching.given() or before is not None or page.next is None or page.reach:
             return page, None
         return page, await admin.tally(matching, within=None if thorough else max(deadline - monotonic(), 0))
 

@@ -70,7 +70,7 @@ async def _counts(
         return Count(listed, False), None
     if first_page and is_all_listed and not matching.status:
         return Count(listed, True), Counter(job.status.value for job in first_page.jobs)
-    tally = await admin.tally(wider, within=0 if matching.status else time_left())
+    tally = await admin.tally(wider, within=0 if matching.status and not wider.has_totals else time_left())
     if tally.reach is None and set(matching.statuses) <= set(wider.statuses):
         return Count(sum(tally.counts[status] for status in matching.statuses), True), tally.counts
     if is_all_listed:

@@ -198,6 +198,15 @@ async def test_a_search_that_runs_out_of_time_says_how_far_it_looked_and_goes_on
     assert (tally.total, tally.reach) == (1, pages[0].reach)
 
 
+async def test_a_large_backlog_is_not_counted_whole_when_time_is_up(app, admin, monkeypatch):
+    monkeypatch.setattr(search, "FIRST_STRETCHES", (4, 4))
+    await app.dispatch_many([Note()] * 30)
+    assert (await admin.tally(within=0)).total == 30
+    monkeypatch.setattr(search, "LARGE_BACKLOG", 20)
+    hurried, patient = await admin.tally(within=0), await admin.tally(within=1)
+    assert (hurried.total, bool(hurried.reach), patient.total, patient.reach) == (10, True, 30, None)
+
+
 async def test_large_payloads_are_searched_a_few_at_a_time(app, admin):
     refs = await app.dispatch_many([Note({"n": n, "filler": "x" * 2_000_000}) for n in range(20)])
     assert (await admin.jobs(where="n=0", within=0)).reach.id > refs[0].id

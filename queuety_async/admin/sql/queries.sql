@@ -35,6 +35,9 @@ LEFT JOIN steps USING (at) ORDER BY at
 -- name: admin_now
 SELECT statement_timestamp()
 
+-- name: admin_backlog_exceeds
+SELECT id FROM queuety.live ORDER BY id OFFSET $1 LIMIT 1
+
 -- name: admin_search
 SELECT answer::text, reached, reached_at FROM queuety.search($1, $2, $3, $4, $5, $6)
 
