@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ..core.checks import MAX_COUNT, MAX_ID, Duration, key_of, name_of, printable, seconds_of, whole_number
+from ..core.checks import MAX_COUNT, MAX_ID, Duration, flag_of, key_of, name_of, printable, seconds_of, whole_number
 from ..core.info import Status
 from .patterns import field_pattern, is_condition, text_pattern
 
@@ -25,6 +25,7 @@ _PHRASES = {
     "queue": "in the queue “{}”",
     "flow": "of chain or batch {}",
     "tenant": "of the tenant “{}”",
+    "no_tenant": "with no tenant",
     "order_key": "with the order key “{}”",
     "limit_key": "waiting at “{}”",
     "limit_kind": "at a {}",
@@ -56,6 +57,8 @@ class JobFilter:
     where: str | Sequence[str] | None = None
     """One `FIELD=VALUE` or several, for fields at any depth of the payload. `4711` is that number or that text."""
     tenant: str | None = None
+    no_tenant: bool | None = None
+    """If true, only the jobs that have none."""
     order_key: str | None = None
     flow: int | None = None
     """The id of a chain or batch, whose callbacks are not among its jobs."""
@@ -80,6 +83,8 @@ class JobFilter:
             object.__setattr__(self, name, _checked(name, value))
         if self.limit_kind and not self.limit_key:
             raise ValueError("a limit's kind needs its key too")
+        if self.tenant and self.no_tenant:
+            raise ValueError("give a tenant or no_tenant, and not both")
         if self.since and self.until and self.since > self.until:
             raise ValueError("since must not be later than until")
 
@@ -142,6 +147,7 @@ class JobFilter:
             "live_statuses": [status for status in self.statuses if not status.is_final],
             "final_statuses": [status for status in self.statuses if status.is_final],
             "id": id,
+            "tenant": "" if self.no_tenant else self.tenant,
             "name_part": self.name_contains and text_pattern(self.name_contains),
             "words": words and text_pattern(words),
             "words_as_field": field_pattern([words]) if words and is_condition(words) else None,
@@ -184,6 +190,8 @@ def _checked(name: str, value: Any) -> Any:
             return conditions or None
         case "text" | "error" | "name_contains":
             return _text(name, value)
+        case "no_tenant":
+            return flag_of(name, value) or None
         case "limit_key":
             return key_of(name, value)
         case "error_type" | "error_place":

@@ -23,6 +23,7 @@ _OPTIONS = [
     ),
     click.option("--text", help="A part of the payload, name, tenant, order key or last error, in any case."),
     click.option("--tenant", help="Only the jobs of this tenant."),
+    click.option("--no-tenant", is_flag=True, help="Only the jobs that have no tenant."),
     click.option("--order-key", "--in-order", "order_key", metavar="KEY", help="Only the jobs of this in_order key."),
     click.option("--flow", type=int, metavar="ID", help="Only the jobs of this chain or batch."),
     click.option("--worker", type=int, metavar="ID", help="Only the jobs that this worker is running."),

@@ -14,8 +14,8 @@ from ..core.checks import MAX_COUNT, whole_number
 # The query parameters that select jobs. Each has the name of its field in `JobFilter`, unless it is renamed here.
 _RENAMED = {"text": "q", "limit_key": "limit"}
 _FIELDS = (
-    *("text", "status", "queue", "name", "name_contains", "where", "tenant", "order_key", "flow", "worker"),
-    *("limit_key", "limit_kind", "error", "error_type", "error_place", "since", "until"),
+    *("text", "status", "queue", "name", "name_contains", "where", "tenant", "no_tenant", "order_key", "flow"),
+    *("worker", "limit_key", "limit_kind", "error", "error_type", "error_place", "since", "until"),
 )
 
 
@@ -96,6 +96,8 @@ def _condition(request: Request, field: str, value: Any) -> Any:
     match field:
         case "status":
             return value.split(",")
+        case "no_tenant":
+            return bool(number(request, field))
         case "flow" | "worker":
             return number(request, field)
         case "since" | "until":

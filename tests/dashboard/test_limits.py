@@ -60,6 +60,18 @@ async def test_a_limit_leads_to_each_tenants_waiters_and_says_when_they_will_sta
     await expect(page.locator("#starts")).to_contain_text("cannot be known: no live worker")
 
 
+async def test_the_count_of_waiters_with_no_tenant_leads_to_those_alone(app, page, site):
+    await app.dispatch_many([Mail("smtp", under="rate")] * 3, tenant="acme")
+    async with app.worker():
+        await has_counts(app, completed=1, waiting=2)
+        await reaches(own := await Mail("smtp", under="rate").dispatch(), "waiting")
+    await page.goto(f"{site}/limits")
+    await page.get_by_role("link", name="smtp").click()
+    await page.locator("#tenants a.count", has_text="1").click()
+    await expect(page.locator("#chips")).to_contain_text("with no tenant")
+    await expect(page.locator("tbody .id")).to_have_text([f"#{own.id}"])
+
+
 async def test_a_max_is_overridden_beside_the_codes_and_restored(app, page, site):
     await app.dispatch_many([Mail(MARKUP, under="rate")] * 4)
     async with app.worker():
