@@ -271,6 +271,27 @@ async def test_checking_many_lines_after_a_deploy_does_not_hold_other_limits_up(
     assert all(starts for (starts,) in thirds), thirds
 
 
+async def test_a_job_is_not_stranded_if_a_silent_holders_lock_expires_just_as_it_parks(app, state):
+    lock = WithoutOverlapping("k", wait=True)
+    await sql(
+        app,
+        """INSERT INTO queuety.gates (id, version, kind, key, capacity, expires, held, holders)
+           VALUES ($1, 0, 'WithoutOverlapping', 'k', 1, 300, 1, '{"999999": [1, 9000000000000]}')""",
+        lock.gate(None).id,
+    )
+
+    async def expire_after_refusal(job, next):
+        try:
+            return await next(job)
+        except Wait:
+            await sql(app, """UPDATE queuety.gates SET holders = '{"999999": [1, 0]}'""")
+            raise
+
+    state.layers = lambda job: [expire_after_refusal, lock]
+    async with app.worker():
+        await (await Limited().dispatch()).result(30)
+
+
 async def test_after_the_clock_steps_forward_and_back_a_limit_goes_on(app, state):
     state.layers = lambda job: [RateLimited(5, 1)]
     await app.dispatch_many([Limited()] * 100)

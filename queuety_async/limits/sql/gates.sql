@@ -95,7 +95,8 @@ CREATE FUNCTION queuety.holding(holder text, amount bigint, expiry bigint) RETUR
     SELECT ('{"' || holder || '":[' || amount::text || ',' || coalesce(expiry::text, 'null') || ']}')::jsonb
 $$;
 
--- Applies one holder's reports, and returns the gates among them that have waiters. A lock that is free needs no row.
+-- Applies one holder's reports, and returns the gates among them that have waiters. A lock that is free needs no row,
+-- unless a line waits there. The row does not yet say so of a line that this transaction has parked.
 CREATE FUNCTION queuety.apply_reports(reporter bigint, reports queuety.report[], clock float8, OUT contended bigint[])
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -107,7 +108,8 @@ BEGIN
                    r.held - coalesce((holders -> name -> 0)::bigint, 0) AS change,
                    CASE WHEN span IS NULL THEN 0 ELSE r.counted END AS charge,
                    r.held = 0 AND NOT has_shelved AND num_nonnulls(span, decay, override, waiting, closed_until) = 0
-                       AND holders - name = '{}' AS is_unused
+                       AND holders - name = '{}'
+                       AND (SELECT true FROM queuety.lines WHERE gate = r.id LIMIT 1) IS NULL AS is_unused
             FROM queuety.gates WHERE id = r.id ORDER BY version DESC LIMIT 1) g
     ), freed AS (
         DELETE FROM queuety.gates WHERE ctid = ANY (ARRAY(SELECT address FROM found WHERE is_unused))
