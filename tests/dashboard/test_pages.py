@@ -2,6 +2,7 @@
 
 import os
 import re
+from urllib.parse import parse_qs, urlsplit
 
 from queuety_async import Batch, Chain, acquire
 from queuety_async.middleware import ConcurrencyLimited
@@ -23,14 +24,18 @@ async def test_every_link_works_and_stays_under_the_prefix(app, web):
     await app.dispatch_many([Mail(under="rate"), Mail(under="rate")])
     async with app.worker():
         await has_counts(app, buried=1, completed=1, waiting=1)
-        seen, ahead = set(), {f"http://host{PREFIX}"}
+        seen, shapes, ahead = set(), set(), {f"http://host{PREFIX}"}
         while ahead:
             seen.add(link := ahead.pop())
-            response = await web.get(link)
-            assert (response.status_code, link.startswith(f"http://host{PREFIX}")) == (200, True), link
-            # The chart's links have a time in them, and each would lead to every filter once more.
-            if "html" in response.headers["content-type"] and "since=" not in link:
-                ahead |= set(links(response)) - seen
+            assert link.startswith(f"http://host{PREFIX}"), link
+            # Filters combine in thousands of ways, and times make new links for ever. So one of each shape is followed.
+            address = urlsplit(link)
+            if (shape := (address.path, *sorted(parse_qs(address.query)))) not in shapes:
+                shapes.add(shape)
+                response = await web.get(link)
+                assert response.status_code == 200, link
+                if "html" in response.headers["content-type"]:
+                    ahead |= set(links(response)) - seen
     assert {f"http://host{PREFIX}{path}" for path in [*PAGES, "/jobs/1", "/static/dashboard.css"]} <= seen
 
 
