@@ -71,7 +71,7 @@ class Gate:
         self.id = hash64(f"{kind}\0{self.window}\0{key}")
 
     @staticmethod
-    @lru_cache(4096)
+    @lru_cache(16_384)  # There is often a key for each tenant.
     def cached(kind: str, key: str, **options: Any) -> Gate:
         """The same as `Gate(…)`, and faster for a key that many jobs share."""
         return Gate(kind, key, **options)
@@ -154,10 +154,8 @@ class Slot:
             keeper.release(self, amount, success)
 
     def count(self) -> None:
-        """The same as `release(count=True)`."""
-        keeper, self._keeper = self._keeper, None
-        if keeper is not None:
-            keeper.release(self, self.cost, False)
+        """`release(count=True)`, as a callback."""
+        self.release(count=True)
 
     def __enter__(self) -> None:
         pass

@@ -33,8 +33,7 @@ class Accounts:
 
     def subtract(self, gate_id: int, amount: int) -> Report:
         """Give room back."""
-        if level := self.levels.pop(gate_id, 0) - amount:
-            self.levels[gate_id] = level
+        self._lower(gate_id, amount)
         return self._reports.get(gate_id) or self._begin_report(gate_id)
 
     def put_off_report(self, gate_id: int) -> None:
@@ -45,8 +44,7 @@ class Accounts:
     def release(self, slot: Slot, count: int, success: bool) -> None:
         """The work of `Slot.release`."""
         gate_id = slot.gate.id
-        if level := self.levels.pop(gate_id, 0) - slot.cost:
-            self.levels[gate_id] = level
+        self._lower(gate_id, slot.cost)
         report = self._put_off.get(gate_id) if count == slot.cost and not success else None
         report = report or self._reports.get(gate_id) or self._begin_report(gate_id)
         if count:
@@ -111,6 +109,10 @@ class Accounts:
         """Say again what is held at these gates, and wherever anything is."""
         for gate_id in {*gate_ids, *self.levels}:
             self.subtract(gate_id, 0)
+
+    def _lower(self, gate_id: int, amount: int) -> None:
+        if level := self.levels.pop(gate_id, 0) - amount:
+            self.levels[gate_id] = level
 
     def _begin_report(self, gate_id: int) -> Report:
         put_off = self._put_off.pop(gate_id, None)

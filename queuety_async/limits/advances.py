@@ -51,22 +51,18 @@ class Advances:
         elif len(self.by_gate) == 1:
             self._alarm.set(asked_at + TERM - monotonic())
 
-    def take(self, needs: Sequence[Need], priority: int) -> tuple[list[Slot | None], list[Need]]:
-        """Returns a slot or None for each need, and the needs that got None."""
-        oldest, accounts = monotonic() - TERM, self._accounts
-        slots: list[Slot | None] = []
-        missing = []
-        for need in needs:
-            gate, cost = need
+    def take(self, needs: Sequence[Need], priority: int) -> tuple[list[Slot], list[Need]]:
+        """Returns the slots that advances can give, and the needs that are left."""
+        oldest, slots, missing = monotonic() - TERM, [], []
+        for gate, cost in needs:
             advance = self.by_gate.get(gate.id)
             if advance is not None and advance.limit == gate.limit and advance.priority <= priority:
                 if advance.room >= cost and advance.asked_at > oldest and gate.policy is None:
                     advance.room -= cost
-                    slots.append(Slot(gate, accounts, cost, advance.asked_at))
+                    slots.append(Slot(gate, self._accounts, cost, advance.asked_at))
                     continue
                 self.end(gate.id)
-            slots.append(None)
-            missing.append(need)
+            missing.append((gate, cost))
         return slots, missing
 
     def end(self, gate_id: int) -> None:

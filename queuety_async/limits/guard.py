@@ -15,7 +15,7 @@ from ..core.gates import Gate, Holder, Slot, Wait
 from ..core.job import Job, Next
 from .lines import merge
 from .owner import Owner
-from .requests import Need, Refusal
+from .requests import Need, Refusal, in_order_of
 
 Scope = AbstractAsyncContextManager[object] | None
 
@@ -97,12 +97,13 @@ class Passage:
                 all_wait = False
         distinct = needs if len(ids) == len(needs) else merge(needs)
         # Within another layer, a wait for a hand-over would use up that one's time, or keep its locks.
-        job_class = owner.class_for_handovers if all_wait and self._is_outermost else None
-        answer = await owner.take_all(distinct, distinct if all_wait else self._waits_at(needs, distinct), job_class)
+        handover_class = owner.handover_class if all_wait and self._is_outermost else None
+        waits_at = distinct if all_wait else self._waits_at(needs, distinct)
+        answer = await owner.take_all(distinct, waits_at, handover_class)
         if isinstance(answer, Refusal):
             raise self._refusal(needs, answer)
         if distinct is not needs:
-            answer = _spread(answer, needs)
+            answer = in_order_of(needs, answer)
         try:
             for self.refused_by, slot in enumerate(answer):
                 guard = guards[self.refused_by]
@@ -148,9 +149,3 @@ class Passage:
             owner.last_needs = merge([*owner.last_needs, needs[self.refused_by]])
         slot = Slot(refusal.gate, taken=refusal.state.taken)
         return Wait(slot.gate) if owner.waits_in_place else guard.refusal(slot, owner)
-
-
-def _spread(slots: list[Slot], needs: list[Need]) -> list[Slot]:
-    """The slot of each need, where several guards share a gate."""
-    by_gate = {slot.gate.id: slot for slot in slots}
-    return [by_gate[gate.id] for gate, _ in needs]

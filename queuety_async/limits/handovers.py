@@ -28,15 +28,14 @@ FIRST_GUESS = 0.00004
 class HeldLock:
     """A lock that this worker holds or is asking for. It is the keeper of its holder's slot."""
 
-    __slots__ = ("_handovers", "gate", "job_class", "priority", "taken_at", "waiters")
+    __slots__ = ("_handovers", "gate", "handover_class", "priority", "taken_at", "waiters")
 
     def __init__(self, handovers: Handovers, request: Request) -> None:
         self._handovers = handovers
         self.gate = request.needs[0][0]
         self.priority = request.priority
-        self.job_class = request.job_class
+        self.handover_class = request.handover_class
         self.taken_at: float | None = None
-        """Its holder sets this as it goes on, so that the time in the event loop's queue is not counted."""
         self.waiters: deque[Request] | None = None
 
     def suits(self, request: Request) -> bool:
@@ -62,7 +61,7 @@ class Handovers:
         lock = self._locks.get(gate.id)
         if lock is None:
             request.keeper = self._locks[gate.id] = HeldLock(self, request)
-        elif lock.suits(request) and self._is_short(len(lock.waiters or ()) + 1, request.job_class):
+        elif lock.suits(request) and self._is_short(len(lock.waiters or ()) + 1, request.handover_class):
             request.waiting_since = request.waiting_since or monotonic()
             if not lock.waiters:
                 lock.waiters = deque()
@@ -73,19 +72,24 @@ class Handovers:
             self.end(gate.id)  # It is going to join a line, so those who came before it go first.
         self._ask(request)
 
+    def note_taken(self, request: Request) -> None:
+        """A hold is timed from when its job goes on, so that the time in the event loop's queue is not counted."""
+        if isinstance(request.keeper, HeldLock):
+            request.keeper.taken_at = monotonic()
+
     def release(self, lock: HeldLock, slot: Slot, count: int, success: bool) -> None:
         now, waiters = monotonic(), lock.waiters
         if lock.taken_at is not None:
-            self._note_hold(lock.job_class, now - lock.taken_at)
+            self._note_hold(lock.handover_class, now - lock.taken_at)
             lock.taken_at = None
         while waiters and waiters[0].future.done():
             waiters.popleft().refuse()
         # The next holder's time runs from the first grant, so it may only lose a sliver of `expires`.
         is_fresh = waiters and now - slot.asked_at < min(TERM, (lock.gate.expires or TERM * 100) / 100)
         is_unchanged = slot.cost == lock.gate.limit and not (count or success)
-        if waiters and is_fresh and is_unchanged and self._is_short(len(waiters), lock.job_class):
+        if waiters and is_fresh and is_unchanged and self._is_short(len(waiters), lock.handover_class):
             successor = waiters.popleft()
-            successor.keeper, lock.job_class = lock, successor.job_class
+            successor.keeper, lock.handover_class = lock, successor.handover_class
             successor.grant(slot.asked_at)
             return
         self._accounts.release(slot, count, success)
@@ -106,13 +110,13 @@ class Handovers:
         for gate_id in list(self._locks):
             self.end(gate_id)
 
-    def _is_short(self, jobs_ahead: int, job_class: str | None) -> bool:
-        return jobs_ahead * self._hold_times.get(job_class, FIRST_GUESS) <= SHORT_WAIT
+    def _is_short(self, jobs_ahead: int, handover_class: str | None) -> bool:
+        return jobs_ahead * self._hold_times.get(handover_class, FIRST_GUESS) <= SHORT_WAIT
 
-    def _note_hold(self, job_class: str | None, seconds: float) -> None:
+    def _note_hold(self, handover_class: str | None, seconds: float) -> None:
         """It keeps a moving average, which one pause of the whole process can no more than double."""
-        usual = self._hold_times.get(job_class, FIRST_GUESS)
-        self._hold_times[job_class] = usual + (min(seconds, 9 * usual) - usual) / 8
+        usual = self._hold_times.get(handover_class, FIRST_GUESS)
+        self._hold_times[handover_class] = usual + (min(seconds, 9 * usual) - usual) / 8
 
     def _end_overdue(self) -> None:
         now = monotonic()
@@ -121,5 +125,5 @@ class Handovers:
                 self._alarm.set(PATIENCE / 4)
                 continue
             if lock.taken_at is not None and now - lock.taken_at > SHORT_WAIT:
-                self._hold_times[lock.job_class] = now - lock.taken_at
+                self._hold_times[lock.handover_class] = now - lock.taken_at
             self.end(lock.gate.id)

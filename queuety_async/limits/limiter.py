@@ -11,7 +11,7 @@ from ..core.gates import Gate, GateState, Slot
 from .accounts import Accounts
 from .advances import Advances
 from .handovers import Handovers
-from .requests import Asks, Need, Refusal, Request
+from .requests import Asks, Need, Refusal, Request, in_order_of
 from .wire import (
     Answer,
     Definition,
@@ -87,23 +87,31 @@ class Limiter:
         """Whether a gate has just refused someone."""
         return monotonic() < self._crowded_until
 
-    def request(self, needs: Sequence[Need], priority: int, job_class: str | None = None) -> list[Slot] | Request:
-        """Ask for a slot at each of these distinct gates, or for none. Returns them at once if advances cover them.
+    async def take(
+        self, needs: Sequence[Need], priority: int, handover_class: str | None = None
+    ) -> list[Slot] | Refusal:
+        """Take a slot at each of these distinct gates, or at none. It waits only for those that no advance covers.
 
         A job that would wait if it were refused gives its class, and may then be handed a lock by another.
         """
-        advanced = None
-        if self.advances.by_gate:
-            advanced, needs = self.advances.take(needs, priority)
-            if not needs:
-                return advanced  # type: ignore[return-value]
-        request = Request(needs, priority, self._new_future(), self.accounts, advanced, job_class)
-        gate, cost = needs[0]
-        if job_class is not None and len(needs) == 1 and cost == gate.limit and gate.is_lock:
+        advanced, missing = self.advances.take(needs, priority) if self.advances.by_gate else ([], needs)
+        if not missing:
+            return advanced
+        request = Request(missing, priority, self._new_future(), self.accounts, advanced, handover_class)
+        gate, cost = missing[0]
+        may_be_handed = handover_class is not None and len(missing) == 1 and cost == gate.limit and gate.is_lock
+        if may_be_handed:
             self._handovers.wait_or_ask(request)
         else:
             self._ask(request)
-        return request
+        try:
+            answer = await request.future
+        except asyncio.CancelledError:
+            request.release_unheard()
+            raise
+        if may_be_handed:
+            self._handovers.note_taken(request)
+        return in_order_of(needs, answer) if advanced and isinstance(answer, list) else answer
 
     def _ask(self, request: Request) -> None:
         if not self._requests:
@@ -179,11 +187,10 @@ class Limiter:
         return self._read_grants(row["grants"], batch.sent_at) if row["grants"] else {}
 
     def _grant_all(self, batch: Batch, advances: dict[int, int]) -> None:
-        for gate_id, amount in batch.asks.amounts.items():
-            self.accounts.add(gate_id, amount)
-        for gate_id, room in advances.items():
-            gate, priority, _ = batch.asks.firsts[gate_id]
-            self.advances.add(gate, priority, room, batch.sent_at)
+        for gate_id, ask in batch.asks.firsts.items():
+            self.accounts.add(gate_id, ask.total)
+            if gate_id in advances:
+                self.advances.add(ask.gate, ask.priority, advances[gate_id], batch.sent_at)
         for request in batch.requests:
             request.grant(batch.sent_at)
 

@@ -10,9 +10,8 @@ from time import monotonic
 
 from ..core.checks import Duration, cost_of, printable, seconds_of
 from ..core.gates import Gate, GateState, Slot
-from .handovers import HeldLock
 from .limiter import Limiter, Prepaid
-from .requests import Need, Refusal, Request
+from .requests import Need, Refusal, in_order_of
 
 MAX_SLOTS_KEPT = 64
 
@@ -57,7 +56,7 @@ class Owner:
         """What it asked for last."""
 
     @property
-    def class_for_handovers(self) -> str | None:
+    def handover_class(self) -> str | None:
         """The name of its job, if it is a run that has time to wait for another to hand it a lock."""
         return None
 
@@ -110,7 +109,7 @@ class Owner:
         return Slot(gate, taken=answer.state.taken) if isinstance(answer, Refusal) else answer[0]
 
     async def take_all(
-        self, needs: Sequence[Need], waits_at: Sequence[Need], job_class: str | None = None
+        self, needs: Sequence[Need], waits_at: Sequence[Need], handover_class: str | None = None
     ) -> list[Slot] | Refusal:
         """Take a slot for each of these distinct gates, or for none. `waits_at` are those that it would wait for."""
         self.last_needs = waits_at or needs
@@ -118,30 +117,17 @@ class Owner:
             self.needs += tuple(waits_at)
         at_hand = self._slots_at_hand(needs, waits_at) if self.slots or self.prepaid else {}
         missing = [need for need in needs if need[0].id not in at_hand] if at_hand else needs
-        answer: list[Slot] | Refusal | Request = []
         if not at_hand and len(waits_at) == len(needs) and (crowded := self.limiter.crowded_gate(needs)):
-            answer = Refusal(crowded)
-        elif missing:
-            answer = self.limiter.request(missing, self.priority, job_class)
-        if isinstance(request := answer, Request):
-            try:
-                answer = await request.future
-            except asyncio.CancelledError:
-                request.release_unheard()
-                raise
-            if isinstance(request.keeper, HeldLock):
-                request.keeper.taken_at = monotonic()
-        assert not isinstance(answer, Request)
+            answer: list[Slot] | Refusal = Refusal(crowded)
+        else:
+            answer = await self.limiter.take(missing, self.priority, handover_class)
         if isinstance(answer, Refusal):
             self._check_that_it_can_fit(answer, missing)
             return answer
         self._keep(answer)
         if self.started and self.prepaid is not None:
             await self.wait_until_allowed()
-        if not at_hand:
-            return answer
-        at_hand.update((slot.gate.id, slot) for slot in answer)
-        return [at_hand[gate.id] for gate, _ in needs]
+        return in_order_of(needs, [*at_hand.values(), *answer]) if at_hand else answer
 
     def _slots_at_hand(self, needs: Sequence[Need], waits_at: Sequence[Need]) -> dict[int, Slot]:
         slots = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +22,12 @@ class Refusal(NamedTuple):
     state: GateState = GateState()
 
 
+def in_order_of(needs: Sequence[Need], slots: Iterable[Slot]) -> list[Slot]:
+    """The slot at each need's gate."""
+    by_gate = {slot.gate.id: slot for slot in slots}
+    return [by_gate[gate.id] for gate, _ in needs]
+
+
 class Request(msgspec.Struct, eq=False):
     """It is granted all of its `needs`, which are at distinct gates, or none."""
 
@@ -29,18 +35,17 @@ class Request(msgspec.Struct, eq=False):
     priority: int
     future: asyncio.Future[list[Slot] | Refusal]
     keeper: Keeper
-    advanced: list[Slot | None] | None = None
-    """If it has had some slots from advances, these are all of its slots, with a gap for each of `needs`."""
-    job_class: str | None = None
+    advanced: Sequence[Slot] = ()
+    """The slots that it has had from advances, which go back unless it is granted the rest."""
+    handover_class: str | None = None
+    """The class of its job, if that may wait for another job to hand it a lock."""
     waiting_since: float | None = None
     """When it began to wait for a hand-over."""
 
     def grant(self, asked_at: float) -> None:
-        keeper = self.keeper
-        slots = [Slot(gate, keeper, cost, asked_at) for gate, cost in self.needs]
-        if self.advanced is not None:
-            granted = iter(slots)
-            slots = [next(granted) if slot is None else slot for slot in self.advanced]
+        slots = [*self.advanced]
+        for gate, cost in self.needs:
+            slots.append(Slot(gate, self.keeper, cost, asked_at))
         if self.future.done():
             for slot in slots:
                 slot.release()
@@ -49,9 +54,8 @@ class Request(msgspec.Struct, eq=False):
 
     def refuse(self, answer: Refusal | Exception | None = None) -> None:
         """No answer is needed if its owner has stopped waiting."""
-        for slot in self.advanced or ():
-            if slot is not None:
-                slot.release()
+        for slot in self.advanced:
+            slot.release()
         if answer is None or self.future.done():
             return
         if isinstance(answer, Refusal):
@@ -68,53 +72,78 @@ class Request(msgspec.Struct, eq=False):
                 slot.release()
 
 
+class Ask(msgspec.Struct, gc=False):
+    """What the requests of one priority, which give one limit, need of a gate. `cost` is that of the first of them."""
+
+    gate: Gate
+    priority: int
+    cost: int
+    position: int
+    """It counts from 1."""
+    total: int = 0
+    """A gate's first ask has the sum of all the costs there."""
+
+
 class Asks:
-    """Requests that need a gate with the same limit and priority share one ask for it. Positions count from 1."""
+    """The requests of one statement, summed up by gate."""
 
     def __init__(self, requests: list[Request]) -> None:
-        self.amounts: dict[int, int] = {}
-        """The total cost at each gate."""
-        self.firsts: dict[int, tuple[Gate, int, int]] = {}
-        """For each gate, as its first ask gives it: the gate, the priority, and the ask's position."""
-        self._asks: list[tuple[Gate, int, int]] = []
-        self._needs: tuple[list[int], list[int], list[int]] = [], [], []
-        self._add(requests)
-
-    def _add(self, requests: list[Request]) -> None:
-        amounts, firsts, asks = self.amounts, self.firsts, self._asks
-        numbers, choices, costs = self._needs
-        positions: dict[tuple[int, int | None, int], int] = {}
+        self.firsts: dict[int, Ask] = {}
+        """The first ask at each gate."""
+        self._others: dict[tuple[int, int | None, int], Ask] = {}
+        self._asks: list[Ask] = []
+        # For each need of each request, these have the request's number, its ask's position and its cost.
+        self._requests: list[int] = []
+        self._choices: list[int] = []
+        self._costs: list[int] = []
         for number, request in enumerate(requests, 1):
             priority = request.priority
             for gate, cost in request.needs:
-                position = positions.setdefault((id := gate.id, gate.limit, priority), len(asks) + 1)
-                if position > len(asks):
-                    asks.append((gate, priority, cost))
-                    firsts.setdefault(id, (gate, priority, position))
-                amounts[id] = amounts.get(id, 0) + cost
-                numbers.append(number)
-                choices.append(position)
-                costs.append(cost)
+                first = self.firsts.get(gate.id)
+                if first is None:
+                    first = self.firsts[gate.id] = Ask(gate, priority, cost, len(self._asks) + 1)
+                    self._asks.append(first)
+                first.total += cost
+                is_like_first = first.priority == priority and first.gate.limit == gate.limit
+                self._requests.append(number)
+                self._choices.append((first if is_like_first else self._other_ask(gate, priority, cost)).position)
+                self._costs.append(cost)
+
+    def _other_ask(self, gate: Gate, priority: int, cost: int) -> Ask:
+        key = gate.id, gate.limit, priority
+        if key not in self._others:
+            self._others[key] = ask = Ask(gate, priority, cost, len(self._asks) + 1)
+            self._asks.append(ask)
+        return self._others[key]
 
     def columns(self, wants_advance: Callable[[Gate], bool] | None) -> AskColumns:
+        terms, term_numbers = self._terms(wants_advance)
+        firsts = [self.firsts[ask.gate.id] for ask in self._asks]
+        return AskColumns(
+            terms=to_json(terms),
+            ids=array_text([ask.gate.id for ask in self._asks]),
+            keys=[printable(ask.gate.key, MAX_KEY) for ask in self._asks],
+            term_numbers=array_text(term_numbers),
+            numbers=array_text([first.position for first in firsts]),
+            amounts=array_text([first.total for first in firsts]),
+            requests=array_text(self._requests),
+            choices=array_text(self._choices),
+            costs=array_text(self._costs),
+        )
+
+    def _terms(self, wants_advance: Callable[[Gate], bool] | None) -> tuple[list[Definition], list[int]]:
+        """The distinct terms of the asks, keys aside, and the number of each ask's terms."""
         terms: list[Definition] = []
         known: dict[tuple[object, ...], int] = {}
-        term_numbers = []
-        for gate, priority, cost in self._asks:
+        numbers = []
+        for ask in self._asks:
+            gate, priority = ask.gate, ask.priority
             wants = wants_advance is not None and wants_advance(gate)
             # Only a policy looks at the first cost, and few gates have one.
             key = gate.kind, gate.limit, gate.window, gate.decay, gate.expires, priority, wants, gate.policy and gate.id
-            term_numbers.append(number := known.setdefault(key, len(terms) + 1))
-            if number > len(terms):
+            if (number := known.get(key)) is None:
                 terms.append(each := Definition.of(gate))
-                each.priority, each.cost, each.wants_advance = priority, cost, wants
-        ids = [gate.id for gate, _, _ in self._asks]
-        return AskColumns(
-            to_json(terms),
-            array_text(ids),
-            [printable(gate.key, MAX_KEY) for gate, _, _ in self._asks],
-            array_text(term_numbers),
-            array_text([self.firsts[id][2] for id in ids]),
-            array_text([self.amounts[id] for id in ids]),
-            *map(array_text, self._needs),
-        )
+                each.priority, each.cost, each.wants_advance = priority, ask.cost, wants
+                number = known[key] = len(terms)
+            numbers.append(number)
+        return terms, numbers

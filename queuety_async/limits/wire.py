@@ -57,6 +57,11 @@ class Report(msgspec.Struct, omit_defaults=True, gc=False):
     need: Definition | None = None  # This is given if the gate may have to learn something, or may have no row.
     charged_at: float | None = None  # The answer sets this to the server's time, by which a charge is settled.
 
+    @property
+    def has_lesson(self) -> bool:
+        """Whether it has more to tell than a level and a count."""
+        return bool(self.need or self.successes or self.failures or self.close_for or self.back_off)
+
 
 class Parking(msgspec.Struct, omit_defaults=True):
     """A line, and the first job that joins it. A caller's line has no job, queue or name."""
@@ -110,7 +115,7 @@ class ReportColumns(NamedTuple):
             array_text([report.held for report in reports]),
             array_text([report.counted for report in reports]),
             array_text([report.counted_at for report in reports]),
-            to_json([report for report in reports if report.need is not None or report.successes]),
+            to_json([report for report in reports if report.has_lesson]),
         )
 
 

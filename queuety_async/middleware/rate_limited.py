@@ -1,18 +1,10 @@
 from __future__ import annotations
 
-from functools import lru_cache
-
 from ..core.checks import Duration, cost_of, flag_of, key_of, seconds_of, whole_number
 from ..core.gates import Gate, Holder, Slot, Wait
 from ..core.job import Job
 from ..limits.guard import Guard
 from .slow_down import slow_down_in
-
-
-@lru_cache(16_384)
-def _gate(key: str, limit: int, window: float, adaptive: bool) -> Gate:
-    """There is often a key for each tenant."""
-    return Gate("RateLimited", key, limit=limit, window=window, adaptive=adaptive)
 
 
 class RateLimitExceeded(Wait):
@@ -46,7 +38,7 @@ class RateLimited(Guard):
         self.waits = not spend_attempt
 
     def gate(self, job: Job | None) -> Gate:
-        return _gate(self.key_for(job), self.max, self.window, self.adaptive)
+        return Gate.cached("RateLimited", self.key_for(job), limit=self.max, window=self.window, adaptive=self.adaptive)
 
     def refusal(self, slot: Slot, holder: Holder) -> Exception:
         return RateLimitExceeded(slot.gate, spend_attempt=self.spend_attempt)

@@ -13,7 +13,7 @@ from ..limits.requests import Need
 
 
 class _PassingLimiter(Limiter):
-    def request(self, needs: Sequence[Need], priority: int, job_class: str | None = None) -> list[Slot]:
+    async def take(self, needs: Sequence[Need], priority: int, handover_class: str | None = None) -> list[Slot]:
         return [Slot(gate, FREE, cost, monotonic()) for gate, cost in needs]
 
     def look(self, gate: Gate) -> asyncio.Future[GateState]:

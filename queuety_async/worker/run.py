@@ -132,7 +132,7 @@ class Run(Owner):
         return f"{self.name} #{self.id} (attempt {self.attempt})"
 
     @property
-    def class_for_handovers(self) -> str | None:
+    def handover_class(self) -> str | None:
         return self.name if self.deadline - self.claimed_at > 100 * handovers.PATIENCE else None
 
     @property
