@@ -15,11 +15,15 @@ LANGUAGE sql STABLE AS $$
       AND holder = me.id AND holder_time IS NOT NULL
 $$;
 
+-- This is PL/pgSQL, since an SQL function that cannot be inlined is parsed and planned for each statement.
 CREATE FUNCTION queuety.room_for_line(me queuety.process, g queuety.gates, capacity int, cost int) RETURNS bigint
-LANGUAGE sql STABLE AS $$
-    SELECT queuety.room(g, capacity + CASE WHEN me.lead > 0 AND g.frees_at <= me.clock + me.lead
-                                           THEN (queuety.early_charges(me, g)).amount::int ELSE 0 END, cost, me.clock)
-$$;
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF me.lead > 0 AND g.frees_at <= me.clock + me.lead THEN
+        capacity := capacity + (queuety.early_charges(me, g)).amount;
+    END IF;
+    RETURN queuety.room(g, capacity, cost, me.clock);
+END $$;
 
 -- The lines at the front of a gate that has this much room, and how many jobs of each to judge. The room is shared
 -- among their tenants, and a tenant's share is spread over its lines. A line whose turn is further back gets less.
@@ -165,6 +169,7 @@ DECLARE
     picked record;
     needed bigint[];
     candidates queuety.candidate[];
+    first_gates bigint[] := at_gates;
     to_schedule bigint[] := at_gates;
 BEGIN
     grants := '[]';
@@ -175,7 +180,8 @@ BEGIN
         picked := queuety.pick_lines(me, at_gates, spare);
         needed := ARRAY(SELECT DISTINCT unnest((l).gates) FROM unnest(picked.ids) id, queuety.find_line(id));
         EXIT WHEN needed = '{}' OR NOT queuety.try_lock_gates(needed);
-        PERFORM queuety.refresh_gates(needed, me.clock);
+        PERFORM queuety.refresh_gates(array_agg(id), me.clock)
+        FROM (SELECT unnest(needed) EXCEPT SELECT unnest(first_gates)) others(id) HAVING count(*) > 0;
 
         candidates := queuety.first_jobs(me, picked.ids, picked.counts);
         candidates := queuety.judge(me, candidates, picked.ids[:picked.reserving]);
