@@ -130,6 +130,7 @@ class Executor:
         if run.completing or outcome.kind == "buried":
             outcome = await self._wind_up(run, outcome)
         self._end(run, outcome, line, seconds)
+        del error, outcome  # An error's traceback refers to this frame, which only the cycle collector could free.
 
     def _true_cause(self, run: Run, error: BaseException | None) -> BaseException | None:
         if run.interruptions:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -155,9 +154,13 @@ read_offers = msgspec.json.Decoder(list[tuple[str, int, str]]).decode
 read_offer = msgspec.json.Decoder(tuple[str, int]).decode
 
 
-def claimed_jobs(answer: Answer) -> Iterator[Claimed]:
+def claimed_jobs(answer: Answer) -> list[Claimed]:
+    """They are in the order in which they are to start."""
     columns = answer["runs"]
-    return zip(*columns, strict=True) if columns and columns["ids"] else iter(())
+    if not (columns and columns["ids"]):
+        return []
+    positions = {id: position for position, id in enumerate(answer["start_order"])}
+    return sorted(zip(*columns, strict=True), key=lambda job: positions[job[0]])
 
 
 def served_lanes(answer: Answer) -> set[tuple[str, int, str]]:

@@ -4,11 +4,13 @@ import asyncio
 import gc
 import time
 import tracemalloc
+import weakref
 
 import pytest
 
-from queuety_async import Job, Queuety
+from queuety_async import Job, Queuety, current_job
 from queuety_async.middleware import ConcurrencyLimited
+from queuety_async.testing import drain
 from tests.support import counts, eventually, has_counts, reaches, sql
 
 from .jobs import Held, Quick
@@ -27,6 +29,17 @@ class Timed(Job):
         starts.append((self.tag, time.monotonic()))
         if self.seconds:
             await asyncio.sleep(self.seconds)
+
+
+class Raises(Job, max_attempts=1):
+    n: int
+
+    def middleware(self):
+        return [ConcurrencyLimited(100)]
+
+    async def handle(self):
+        current_job().app.state.jobs[self.n] = self
+        raise OSError
 
 
 starts = []
@@ -70,6 +83,26 @@ async def test_jobs_that_were_claimed_ahead_give_way_within_a_tenth_of_a_second(
         await asyncio.sleep(1)
     # In a tenth of a second each slot starts three of these jobs at most, however loaded the machine is.
     assert sum(tag == "slow" and at > changed_at for tag, at in starts) <= 3 * 40
+
+
+async def test_the_jobs_of_one_claim_start_by_priority_and_age_wherever_their_rows_are(app):
+    for tag, priority in ("d", 0), ("b", 1), ("a", 2), ("e", 0), ("c", 1):
+        await Timed(tag).dispatch(priority=priority)
+    await sql(app, "UPDATE queuety.live SET reason = 'This moves the row.' WHERE id <= 2")
+    await app.worker().drain()
+    assert [tag for tag, _ in starts] == list("abcde")
+
+
+async def test_a_run_that_raised_is_freed_without_the_cycle_collector(app, caplog):
+    caplog.set_level("CRITICAL", "queuety_async.jobs")  # A captured record would keep the error.
+    app.state.jobs = weakref.WeakValueDictionary()
+    await app.dispatch_many([Raises(n) for n in range(10)])
+    gc.disable()
+    try:
+        await drain(app)
+        assert (await counts(app), list(app.state.jobs)) == ({"buried": 10}, [])
+    finally:
+        gc.enable()
 
 
 async def test_memory_follows_the_concurrency_and_not_the_backlog(app):

@@ -75,8 +75,8 @@ BEGIN
         UPDATE queuety.live j SET cancelling = 'after this run', reason = why
         FROM members WHERE j.ctid = address AND why IS NOT NULL RETURNING address, j.ctid AS new_address
     )
-    SELECT array_agg(coalesce(new_address, address) ORDER BY n) INTO picked
-    FROM unnest(picked) WITH ORDINALITY p(address, n) LEFT JOIN marked USING (address);
+    SELECT array_agg(coalesce(new_address, address)) INTO picked
+    FROM unnest(picked) p(address) LEFT JOIN marked USING (address);
     RETURN picked;
 END $$;
 

@@ -52,15 +52,15 @@ END $$;
 CREATE TYPE queuety.lane AS (queue text, priority int, tenant text, run_at bigint, id bigint, quota int);
 
 -- Locks up to `wanted` jobs, from the lanes in the order given, and stops once their payloads pass 8 MB.
--- It returns their rows, and what is the head of each lane without them.
-CREATE FUNCTION queuety.pick_jobs(me queuety.process, lane_list text, wanted int, OUT picked tid[], OUT heads text)
-LANGUAGE plpgsql AS $$
+-- It returns their rows and their ids, and what is the head of each lane without them.
+CREATE FUNCTION queuety.pick_jobs(
+    me queuety.process, lane_list text, wanted int, OUT picked tid[], OUT ids bigint[], OUT heads text
+) LANGUAGE plpgsql AS $$
 DECLARE
     lanes queuety.lane[] := ARRAY(
         SELECT l FROM json_populate_recordset(NULL::queuety.lane, lane_list::json) l WHERE queue <> ALL (me.paused));
     numbers int[];
     times timestamptz[];
-    ids bigint[];
     sizes int[];
     bytes bigint;
 BEGIN
@@ -78,6 +78,7 @@ BEGIN
         picked := trim_array(picked, 1);
     END LOOP;
     numbers := numbers[:cardinality(picked)];
+    ids := ids[:cardinality(picked)];
 
     -- The numbers rise, so width_bucket() finds the last job that was picked from each lane.
     SELECT '[' || string_agg(head, ',') || ']' INTO heads
@@ -108,7 +109,7 @@ CREATE TYPE queuety.runs AS (
 );
 
 -- Marks rows that this transaction has locked as running on a worker. Each claim raises a job's `claims`, and only
--- the run that has the latest number can record an outcome.
+-- the run that has the latest number can record an outcome. The runs come in no particular order.
 CREATE FUNCTION queuety.claim(me int, picked tid[], OUT runs queuety.runs) LANGUAGE plpgsql AS $$
 DECLARE
     clock float8 := queuety.seconds(statement_timestamp());
@@ -117,7 +118,7 @@ BEGIN
         UPDATE queuety.live j
         SET status = 'processing', worker = me, attempts = j.attempts + 1, claims = j.claims + 1,
             started_at = statement_timestamp(), reason = CASE WHEN j.cancelling IS NOT NULL THEN j.reason END
-        FROM unnest(picked) address WHERE j.ctid = address
+        WHERE j.ctid = ANY (picked)
         RETURNING j.id, j.claims, j.name, j.queue, j.priority, j.tenant, j.attempts, j.max_attempts,
                   coalesce(j.payload, queuety.large_payload(j.id, 8000)) AS payload,  -- See worker/payloads.py.
                   clock - queuety.seconds(j.run_at) AS waited, j.order_key IS NOT NULL AS ordered,

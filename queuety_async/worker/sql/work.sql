@@ -116,26 +116,29 @@ BEGIN
 END $$;
 
 -- Claims the jobs that lines were granted, then a suspect if one is wanted, and then jobs from the lanes.
+-- They are to start in that order, in which `start_order` has their ids.
 CREATE FUNCTION queuety.claim_all(
     me queuety.process, granted bigint[], look_for_suspect boolean, lanes text, wanted int,
-    OUT runs queuety.runs, OUT heads text
+    OUT runs queuety.runs, OUT start_order bigint[], OUT heads text
 ) LANGUAGE plpgsql AS $$
 DECLARE
     picked tid[] := '{}';
-    from_lanes tid[];
+    from_lanes record;
 BEGIN
-    IF granted <> '{}' THEN
-        picked := ARRAY(SELECT (SELECT ctid FROM queuety.live WHERE id = job) FROM unnest(granted) job);
-    END IF;
-    IF look_for_suspect AND me.suspects > 0 AND cardinality(picked) < wanted THEN
-        picked := picked || ARRAY(
-            SELECT j.ctid FROM queuety.due_suspects(me) suspect JOIN queuety.live j ON j.id BETWEEN suspect AND suspect
+    start_order := coalesce(granted, '{}');
+    IF look_for_suspect AND me.suspects > 0 AND cardinality(start_order) < wanted THEN
+        start_order := start_order || ARRAY(
+            SELECT j.id FROM queuety.due_suspects(me) suspect JOIN queuety.live j ON j.id BETWEEN suspect AND suspect
             WHERE j.status = 'pending' LIMIT 1 FOR UPDATE OF j SKIP LOCKED);
     END IF;
+    IF start_order <> '{}' THEN
+        picked := ARRAY(SELECT ctid FROM queuety.live WHERE id = ANY (start_order));
+    END IF;
     IF lanes IS NOT NULL THEN
-        SELECT p.picked, p.heads INTO from_lanes, heads
-        FROM queuety.pick_jobs(me, lanes, wanted - cardinality(picked)) p;
-        picked := picked || from_lanes;
+        from_lanes := queuety.pick_jobs(me, lanes, wanted - cardinality(picked));
+        picked := picked || from_lanes.picked;
+        start_order := start_order || from_lanes.ids;
+        heads := from_lanes.heads;
     END IF;
     IF picked <> '{}' THEN
         runs := queuety.claim(me.id::int, queuety.mark_stopped_members(picked));
@@ -153,7 +156,7 @@ CREATE PROCEDURE queuety.work(
     INOUT clock float8 DEFAULT NULL, INOUT refusals int[] DEFAULT NULL, INOUT advances text DEFAULT NULL,
     INOUT gates text DEFAULT NULL, INOUT grants text DEFAULT NULL, INOUT wake_in float8 DEFAULT NULL,
     INOUT offer text DEFAULT NULL, INOUT heads text DEFAULT NULL, INOUT heads_at bigint DEFAULT NULL,
-    INOUT runs queuety.runs DEFAULT NULL
+    INOUT runs queuety.runs DEFAULT NULL, INOUT start_order bigint[] DEFAULT NULL
 ) LANGUAGE plpgsql AS $$
 DECLARE
     me queuety.process;
@@ -189,6 +192,7 @@ BEGIN
     claimed := queuety.claim_all(me, granted, look_for_suspect, lanes, wanted);
     heads := claimed.heads;
     runs := claimed.runs;
+    start_order := claimed.start_order;
     heads_at := queuety.to_micros(clock_timestamp());
     COMMIT;
 END $$;
