@@ -73,6 +73,12 @@ SCENARIOS = {
         "hot-lock",
         yardstick=("one round trip a job", 1 / FAR),
     ),
+    "hot-key": Scenario(
+        "One in_order key, 20 ms from the database",
+        partial(measure.handovers, round_trip=FAR),
+        "hot-key",
+        yardstick=("one round trip a job", 1 / FAR),
+    ),
     "steps": Scenario("Steps, in jobs of ten", measure.steps, "steps", ("steps",), share=0.2),
     "dispatch-64": Scenario("Dispatch from 64 tasks", partial(measure.dispatch, tasks=64)),
     "dispatch-many": Scenario("Dispatch 1,000 a call", partial(measure.dispatch, many=True)),

@@ -84,6 +84,7 @@ JOBS = {
     "locks": InterleavedLocks,
     "lock-runs": LocksInRuns,
     "hot-lock": HotLock,
+    "hot-key": lambda number: InOrder(number=number, key=0),
     "steps": Stepped,
 }
 
@@ -101,6 +102,7 @@ class Adapter(PythonContender):
         "locks": "`WithoutOverlapping`, keys in rotation",
         "lock-runs": f"{RUN} jobs of one key, then {RUN} of the next",
         "hot-lock": "one key, within a `Timeout` so that the lock passes through the database",
+        "hot-key": "one `in_order` key",
         "steps": f"{STEPS} calls of `steps.run`",
     }
     busy = "SELECT max(id) IS NOT NULL FROM queuety.live"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from ..core.service import Alarm
 from ..limits.limiter import Limiter
 from ..limits.wire import to_json
-from .lanes import Lanes
+from .lanes import Key, Lanes
 from .wire import Answer, Head, WorkArguments, read_heads, read_offer, served_lanes
 
 MAX_CLAIM = 500
@@ -26,6 +26,7 @@ class Claimer:
         self._lines_get_odd_slot = True
         self._had_lines = False
         self._limit = MAX_CLAIM
+        self._clock = 0  # This is the server's time at the latest answer, in microseconds.
         self.has_suspects = False
         self.is_stopped = False
         self.has_polled = False
@@ -48,14 +49,21 @@ class Claimer:
                 self._limiter.errands.collect = True
             self._send_soon()
 
-    def plan(self, arguments: WorkArguments, room: int, slots: int, may_run_suspect: bool) -> None:
-        """Fill in the claim, for a worker that can take `room` more jobs, and has `slots` to run them in."""
+    def plan(
+        self, arguments: WorkArguments, room: int, slots: int, may_run_suspect: bool, successor_lanes: Collection[Key]
+    ) -> None:
+        """Fill in the claim, for a worker that can take `room` more jobs, and has `slots` to run them in.
+
+        The same statement may release `in_order` jobs into `successor_lanes`. If nothing else is known to be due, the
+        claim looks there with the slots that lines leave, which spares each of those jobs a round trip.
+        """
         wanted = min(room, self._limit)
         if wanted <= 0 or self.is_stopped or not self.has_polled:
             return
         due = self._lanes.top_priorities()
-        if due:
-            arguments.lanes = to_json(self._lanes.take(wanted))
+        if successor_lanes and not (due or self.expects_lines):
+            self._lanes.expect(successor_lanes, self._clock)
+        arguments.lanes = to_json(self._lanes.take(wanted))
         if (delay := self._lanes.next_due_in()) is not None:
             self._alarm.set(delay)
         arguments.wanted = wanted
@@ -77,7 +85,7 @@ class Claimer:
 
     def succeeded(self, arguments: WorkArguments, answer: Answer, claimed: int, from_lines: int) -> None:
         self._limit = min(self._limit * 2, MAX_CLAIM)
-        self._had_lines = from_lines > 0
+        self._had_lines, self._clock = from_lines > 0, answer["heads_at"]
         if claimed and arguments.wanted % 2:
             self._lines_get_odd_slot = from_lines <= arguments.wanted // 2
         if answer["grants"] is not None or arguments.errands is not None:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from itertools import islice, takewhile
 from time import monotonic
 from typing import TypeVar
+
+import msgspec
 
 from ..core.logs import get_logger
 from ..core.service import Alarm
 from ..limits.lines import Line
 from ..limits.wire import Parking, to_json
 from ..postgres.arrays import array_text
+from .lanes import Key
 from .outcome import COMPLETED, FINAL, Outcome
 from .run import Run
 from .wire import FinishedRuns, RequeuedRuns, WorkArguments
@@ -33,8 +35,7 @@ LOCK_TIMEOUT = "55P03"
 _REFUSED_DATA = ("22", "23", "54", "P0")
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(msgspec.Struct, eq=False):
     """An outcome that is to be written. `error` is its error as that is stored."""
 
     run: Run
@@ -193,6 +194,12 @@ def parkings_of(batch: list[Entry]) -> list[Parking]:
         parkings.append(parking := line.parking(run.priority, run.tenant))
         parking.queue, parking.name, parking.first_job = run.queue, run.name, run.id
     return parkings
+
+
+def successor_lanes_of(batch: list[Entry]) -> set[Key]:
+    """The lanes of the `in_order` jobs that these outcomes end. The next job of a key is usually in the same one."""
+    ended = [entry.run for entry in batch if entry.run.is_ordered and entry.outcome.kind in FINAL]
+    return {(run.queue, run.priority, run.tenant) for run in ended}
 
 
 def _is_plain_success(entry: Entry) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+from collections.abc import Collection
 from time import monotonic
 
 import msgspec
@@ -17,7 +18,8 @@ from ..postgres.batching import Batcher
 from ..postgres.connection import Connection
 from .checkpoints import Checkpoints
 from .claimer import Claimer
-from .completer import Completer, Entry, parkings_of
+from .completer import Completer, Entry, parkings_of, successor_lanes_of
+from .lanes import Key
 from .payloads import fill_in_payloads
 from .session import Session
 from .slots import Slots
@@ -117,7 +119,8 @@ class Exchange:
         is_careful = outcomes and (self._has_failed or goes_alone)
         writes = [] if is_careful else self.checkpoints.take_batch(arguments)
         if not (is_careful or self._is_claiming_on_the_side):
-            self._plan_claim(arguments)
+            # A large statement's claim goes on the side, where it could not see the jobs that the rest releases.
+            self._plan_claim(arguments, successor_lanes_of(outcomes) if len(outcomes) < LARGE else ())
         claims = arguments.lanes is not None or arguments.look_for_suspect
         if not (outcomes or writes or claims or arguments.progress or self.limiter.has_news):
             return
@@ -141,9 +144,10 @@ class Exchange:
         if any(answer["refusals"] or ()):
             await asyncio.sleep(0)  # The refused join their lines before a later job's request goes out.
 
-    def _plan_claim(self, arguments: WorkArguments) -> None:
+    def _plan_claim(self, arguments: WorkArguments, successor_lanes: Collection[Key] = ()) -> None:
         if self._session.is_connected:
-            self.claimer.plan(arguments, self._room, self.slots.concurrency, self.slots.may_run_suspect)
+            slots = self.slots
+            self.claimer.plan(arguments, self._room, slots.concurrency, slots.may_run_suspect, successor_lanes)
 
     @property
     def _room(self) -> int:

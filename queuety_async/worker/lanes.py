@@ -21,6 +21,8 @@ LOCKED_PAUSE = 0.005
 LONGEST_LOCKED_PAUSE = 0.1
 # A poll may find a job just before its notification is read, so only an older head is taken for a backlog's.
 BACKLOG_AFTER = 0.25
+# The heap of lanes that are due later is rebuilt when it has this many entries more than two for each lane.
+SPARE_ENTRIES = 64
 
 Key = tuple[str, int, str]
 
@@ -66,7 +68,7 @@ class Turns:
 
 
 class Lanes:
-    """Heads come from notifications, polls and claims. The earliest wins, so none can hide a job."""
+    """Heads come from notifications, polls, claims and guesses. The earliest wins, so none can hide a job."""
 
     def __init__(self) -> None:
         self._lanes: dict[Key, Lane] = {}
@@ -91,16 +93,18 @@ class Lanes:
                 if lane.state == "later" and due_at <= now - BACKLOG_AFTER and not are_news:
                     self._turns_of(lane).old.append(lane)
                 elif lane.state == "later":
-                    heapq.heappush(self._later, (due_at, key))
+                    self._put_off(lane)
+
+    def expect(self, keys: Collection[Key], clock: int) -> None:
+        """Have the next claim look in these lanes, for jobs that are to fall due after the server's time `clock`."""
+        self.note([Head(*key, clock, 0) for key in keys], clock)
+        for key in keys:
+            self._lanes[key].pause = 0  # Finding nothing there is no sign of a locked head.
+        self._gather_due()
 
     def top_priorities(self) -> dict[str, int]:
         """For each queue that has due lanes, the highest priority among them."""
-        now = monotonic()
-        while self._later and self._later[0][0] <= now:
-            due_at, key = heapq.heappop(self._later)
-            lane = self._lanes.get(key)
-            if lane is not None and lane.state == "later" and lane.due_at == due_at:
-                self._turns_of(lane).new.append(lane)
+        self._gather_due()
         return {queue: max(levels) for queue, levels in self._due.items()}
 
     def take(self, wanted: int) -> list[LaneClaim]:
@@ -131,7 +135,7 @@ class Lanes:
         for lane in [lane for lane in reversed(claimed) if lane.key not in served]:
             if not was_full:
                 lane.due_at = max(lane.due_at, now + lane.pause)
-                lane.pause = min(2 * lane.pause, LONGEST_LOCKED_PAUSE)
+                lane.pause = min(2 * lane.pause or LOCKED_PAUSE, LONGEST_LOCKED_PAUSE)
             if self._is_due_again(lane, now):
                 self._turns_of(lane).old.appendleft(lane)
         for lane in [lane for lane in claimed if lane.key in served]:
@@ -148,6 +152,24 @@ class Lanes:
     def next_due_in(self) -> float | None:
         return self._later[0][0] - monotonic() if self._later else None
 
+    def _put_off(self, lane: Lane) -> None:
+        lane.state = "later"
+        heapq.heappush(self._later, (lane.due_at, lane.key))
+        # Each claim that ends at a delayed job leaves an entry behind, which would stay until that job is due.
+        if len(self._later) > 2 * len(self._lanes) + SPARE_ENTRIES:
+            self._later = sorted({entry for entry in self._later if self._waiting_lane(*entry)})
+
+    def _waiting_lane(self, due_at: float, key: Key) -> Lane | None:
+        """The lane of an entry in the heap, unless it has moved on."""
+        lane = self._lanes.get(key)
+        return lane if lane is not None and lane.state == "later" and lane.due_at == due_at else None
+
+    def _gather_due(self) -> None:
+        now = monotonic()
+        while self._later and self._later[0][0] <= now:
+            if lane := self._waiting_lane(*heapq.heappop(self._later)):
+                self._turns_of(lane).new.append(lane)
+
     def _claim_from(self, lane: Lane, quota: int) -> LaneClaim:
         assert lane.cursor is not None
         self._claiming.append((lane, cursor := lane.cursor))
@@ -159,8 +181,7 @@ class Lanes:
         if lane.cursor is None:
             del self._lanes[lane.key]
         elif lane.due_at > now:
-            lane.state = "later"
-            heapq.heappush(self._later, (lane.due_at, lane.key))
+            self._put_off(lane)
         return lane.cursor is not None and lane.due_at <= now
 
     def _turns_of(self, lane: Lane) -> Turns:

@@ -1,14 +1,15 @@
 """Jobs with one `in_order` key run one at a time, in the order of dispatch."""
 
 import asyncio
+from itertools import pairwise
 
 import asyncpg
 import pytest
 
 from queuety_async import Bury, Chain, Defer, Job, Queuety, Skip, current_job
-from queuety_async.middleware import RateLimited, WithoutOverlapping
+from queuety_async.middleware import ConcurrencyLimited, RateLimited, WithoutOverlapping
 from queuety_async.testing import drain
-from tests.support import counts, has_counts, held_until, note, reaches, sql
+from tests.support import counts, eventually, has_counts, held_until, note, reaches, sql
 
 
 class Event(Job, in_order="account:{account}", backoff=3600):
@@ -38,6 +39,16 @@ class LimitedEvent(Event, queue="other", priority=5):
         return [RateLimited(1, 3600), WithoutOverlapping(wait=True)]
 
 
+class WideEvent(Event):
+    def middleware(self):
+        return [ConcurrencyLimited(2, "pair", cost=2)]
+
+
+class NarrowEvent(Event):
+    def middleware(self):
+        return [ConcurrencyLimited(2, "pair")]
+
+
 def started(journal, **fields):
     return [entry["n"] for entry in journal("start", **fields)]
 
@@ -65,6 +76,42 @@ async def test_keys_do_not_wait_for_one_another_and_a_waiting_job_says_why(app, 
         journal.release()
         await has_counts(app, completed=102)
     assert all(started(journal, account=account) == list(range(10)) for account in range(2, 12))
+
+
+async def test_the_statement_that_ends_a_job_claims_the_next_of_its_key(app, journal):
+    await app.dispatch_many([Event(n) for n in range(20)])
+    async with app.worker():
+        await has_counts(app, completed=20)
+    times = await sql(app, "SELECT started_at, finished_at FROM queuety.jobs ORDER BY id")
+    assert all(later["started_at"] == earlier["finished_at"] for earlier, later in pairwise(times))
+
+
+@pytest.mark.parametrize("obstacle", ["paused", "delayed", "other queue"])
+async def test_the_next_of_a_key_is_not_claimed_until_it_may_run(app, admin, journal, obstacle):
+    options = {"delayed": {"delay": 3600}, "other queue": {"queue": "other"}}.get(obstacle, {})
+    async with app.worker(queues=["default"]):
+        first, second = await Event(0, "hold").dispatch(), await Event(1).dispatch(**options)
+        await journal.wait("start")
+        if obstacle == "paused":
+            await admin.pause("default")
+        journal.release()
+        await first.result()
+    info = await second.info()
+    assert (info.status, info.started_at) == ("pending", None)
+
+
+async def test_the_next_of_a_key_does_not_take_the_slots_of_a_line_that_the_same_statement_serves(
+    app, journal, monkeypatch
+):
+    monkeypatch.setattr("queuety_async.limits.limiter.CROWDED_FOR", 0)  # The refusals are as if long ago.
+    async with app.worker(concurrency=2):
+        await app.dispatch_many([WideEvent(0, "hold"), Event(1)])
+        await journal.wait("start")
+        await app.dispatch_many([NarrowEvent(n, account=n) for n in (2, 3)], priority=9)
+        await eventually(lambda: sql(app, "SELECT FROM queuety.live WHERE place = 'line' HAVING count(*) = 2"))
+        journal.release()
+        await has_counts(app, completed=4)
+    assert started(journal) == [0, 2, 3, 1]
 
 
 async def test_a_job_whose_worker_is_killed_runs_again_before_the_next(app, journal, workers):

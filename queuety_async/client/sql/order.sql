@@ -7,8 +7,8 @@ CREATE FUNCTION queuety.pending_place(losses int) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN queuety.is_suspect(losses) THEN 'suspects' ELSE 'lane' END $$;
 
 -- Where a waiting job goes when it is let go. One that its chain lets go of may have to wait for its order key next.
-CREATE FUNCTION queuety.place_after(j queuety.live) RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN j.place = 'chain' AND j.order_key IS NOT NULL THEN 'order' ELSE queuety.pending_place(j.losses) END
+CREATE FUNCTION queuety.place_after(place text, order_key text, losses int) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN place = 'chain' AND order_key IS NOT NULL THEN 'order' ELSE queuety.pending_place(losses) END
 $$;
 
 -- Lets go of those of these jobs that wait in this place. Those that become pending are due from now on, unless they
@@ -20,9 +20,11 @@ DECLARE
 BEGIN
     WITH moved AS (
         UPDATE queuety.live j
-        SET place = queuety.place_after(j), status = queuety.status_in(queuety.place_after(j)),
-            reason = NULL, run_at = CASE WHEN from_place = 'line' THEN run_at ELSE greatest(run_at, now()) END
-        FROM unnest(ids) wanted WHERE j.id BETWEEN wanted AND wanted AND (j.place = from_place) IS TRUE
+        SET place = queuety.place_after(place, order_key, losses),
+            status = queuety.status_in(queuety.place_after(place, order_key, losses)),
+            run_at = CASE WHEN from_place = 'line' THEN run_at ELSE greatest(run_at, statement_timestamp()) END,
+            reason = NULL
+        WHERE j.id = ANY (ids) AND (j.place = from_place) IS TRUE
         RETURNING j.id, j.queue, j.priority, j.tenant, j.run_at, j.place
     )
     SELECT ARRAY(SELECT id FROM moved), ARRAY(SELECT id FROM moved WHERE place = 'order'),
