@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sysconfig
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -96,8 +97,10 @@ async def machine(server_dsn: str, contenders: Sequence[str] = ()) -> str:
     model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     node = f"Node {environment.dotted(environment.node_version())}, " if GRAPHILE in contenders else ""
+    is_optimised = "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or "")
+    python = f"Python {platform.python_version()} ({'an' if is_optimised else 'not an'} optimised build)"
     return (
         f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB, "
-        f"{platform.system()}. Python {platform.python_version()}, uvloop {version('uvloop')}, "
+        f"{platform.system()}. {python}, uvloop {version('uvloop')}, "
         f"{node}PostgreSQL {postgres} ({settings})."
     )
