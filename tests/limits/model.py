@@ -129,6 +129,7 @@ class Model:
         }
         self.backlogs = {f"shared {n}": self._stack(["shared", f"own {n}"], most_cost=2) for n in range(3)}
         self.backlogs |= {key: {key: 1} for key in ("left", "right")}
+        self.parked = {group: set() for group in self.backlogs}
         app.state.model = self
 
     def _stack(self, keys, most_cost=1000):
@@ -161,6 +162,9 @@ class Model:
             await self.app.dispatch_many(jobs, **self._options(group))
         async with self.app.worker(concurrency=500):
             await all_claimed(self.app)
+        in_lines = "SELECT payload ->> 'group', payload ->> 'number' FROM queuety.jobs WHERE status = 'waiting'"
+        for group, number in await sql(self.app, in_lines):
+            self.parked[group].add(int(number))
 
     async def _come_and_go(self, rng):
         while not self.is_over.is_set():
@@ -194,16 +198,17 @@ class Model:
         costs = [count * self.backlogs[f"shared {n}"]["shared"] for n, count in enumerate(counts)]
         if min(costs) < (0.5 * max(costs) if self.has_tenants else 0.15 * max(counts)):
             raise Violation(f"rule 4: the backlogs started {counts} jobs at their shared limit, which cost {costs}")
-        self._judge_ages(first)
+        self._judge_ages()
 
-    def _judge_ages(self, first):
-        started = {group: set() for group in self.backlogs}
-        for position, job in enumerate(run.job for run in self.runs):
-            if job.group in started:
-                overtaken = len(set(range(job.number)) - started[job.group])
-                if position >= first and overtaken > MAX_OVERTAKEN:
+    def _judge_ages(self):
+        """Workers race until they have parked their claims, so only jobs that were seen in a line are judged."""
+        waiting = {group: set(numbers) for group, numbers in self.parked.items()}
+        for job in (run.job for run in self.runs):
+            if job.number in waiting.get(job.group, ()):
+                overtaken = len(waiting[job.group].intersection(range(job.number)))
+                if overtaken > MAX_OVERTAKEN:
                     raise Violation(f"rule 4: job {job.number} of '{job.group}' went ahead of {overtaken} older ones")
-                started[job.group].add(job.number)
+                waiting[job.group].remove(job.number)
 
     def _visitors(self):
         rng, keys = self.rng, ["shared", "left", "right", "short", "skipping", "custom", *OTHER_LAYERS]
