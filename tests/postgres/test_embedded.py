@@ -239,7 +239,8 @@ def test_a_copy_of_a_running_folder_gets_its_own_server(folder):
 
 def test_a_folder_deleted_while_in_use_leaves_no_server(folder):
     with closing(lease(str(folder))) as held:
-        shutil.rmtree(folder)
+        while folder.exists():  # The server, as it stops, adds and removes files of its own.
+            shutil.rmtree(folder, ignore_errors=True)
     until(lambda: not socket_folder(held.dsn).parent.exists())
 
 
