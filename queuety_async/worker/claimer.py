@@ -41,6 +41,10 @@ class Claimer:
         self._lanes.note(served, clock, are_news=are_news)
         self._send_soon()
 
+    def rewind(self, keys: Collection[Key]) -> None:
+        """Have the next claim read these lanes from their starts, where it would else wait for a notification."""
+        self.note_heads([Head(*key, run_at=0, id=0) for key in keys], clock=0)
+
     def note_offer(self, queue: str, priority: int, *, needs_reply: bool = False) -> None:
         """A line has room. If that is set aside for it, even a full worker replies, so that others may have it."""
         if self._queues is None or queue in self._queues:

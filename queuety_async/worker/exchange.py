@@ -121,6 +121,10 @@ class Exchange:
         if not (is_careful or self._is_claiming_on_the_side):
             # A large statement's claim goes on the side, where it could not see the jobs that the rest releases.
             self._plan_claim(arguments, successor_lanes_of(outcomes) if len(outcomes) < LARGE else ())
+            if self.slots.lanes_to_rewind:
+                # This statement returns the last of their jobs and claims none, so the next finds them all in order.
+                self.claimer.rewind(self.slots.lanes_to_rewind)
+                self.slots.lanes_to_rewind.clear()
         claims = arguments.lanes is not None or arguments.look_for_suspect
         if not (outcomes or writes or claims or arguments.progress or self.limiter.has_news):
             return

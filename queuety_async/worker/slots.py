@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from time import monotonic
 from typing import Protocol
 
 from ..core.errors import Return
 from ..core.service import Alarm
 from ..limits.limiter import Prepaid
+from .lanes import Key
 from .run import Run
 from .wire import Claimed
 
@@ -19,11 +20,11 @@ from .wire import Claimed
 AHEAD_FOR = 0.02
 GIVE_BACK_AFTER = 0.1
 MIN_BURST = 32
-SMALL_WORKERS_BURST = (
-    16  # A worker with fewer slots than MIN_BURST, as one with only threads has, could never end as many.
-)
+# A worker with fewer slots than MIN_BURST, as one with only threads has, could never end as many.
+SMALL_WORKERS_BURST = 16
 MAX_AHEAD = 1000
 MAX_AHEAD_BYTES = 4_000_000
+NO_SLOT = "its worker had no free slot for it"
 
 
 class Runner(Protocol):
@@ -47,6 +48,8 @@ class Slots:
         self.running: set[Run] = set()
         self.ready: deque[Run] = deque()
         self.is_closed = False
+        self.lanes_to_rewind: set[Key] = set()
+        """Jobs are on their way back to these. Any that is claimed from a lane meanwhile would start ahead of them."""
 
     @property
     def concurrency(self) -> int:
@@ -58,6 +61,8 @@ class Slots:
 
     def room(self) -> int:
         """How many more jobs to claim."""
+        if self.lanes_to_rewind:
+            return 0
         return self.runner.concurrency + self._ahead - len(self.running) - len(self.ready)
 
     def fill(self, jobs: Iterable[Claimed], prepaid: dict[int, Prepaid], *, was_wanted: int) -> list[Run]:
@@ -69,7 +74,11 @@ class Slots:
             run.prepaid = prepaid.get(run.id)
         self._suspect = self._suspect or next((run for run in runs if run.details.is_suspect), None)
         self.ready.extendleft(reversed([run for run in runs if run.prepaid]) if prepaid else ())
-        self.ready.extend([run for run in runs if not run.prepaid] if prepaid else runs)
+        from_lanes = [run for run in runs if not run.prepaid] if prepaid else runs
+        if self.lanes_to_rewind:
+            self._return_to_lanes(from_lanes)
+        else:
+            self.ready.extend(from_lanes)
         if self.is_closed:
             self.give_back_ready("its worker shut down")
         if len(self.ready) > MIN_BURST:
@@ -92,11 +101,8 @@ class Slots:
             self._start_ready()
 
     def give_back_ready(self, reason: str) -> None:
-        self._ahead = 0
-        while self.ready:
-            run = self.ready.popleft()
-            self._suspect = None if run is self._suspect else self._suspect
-            self.runner.give_back(run, reason)
+        runs, self.ready = self.ready, deque()
+        self._give_back(runs, reason)
 
     def interrupt_all(self, reason: str, which: Callable[[Run], object] = bool) -> None:
         """Put jobs back, with no attempt spent."""
@@ -139,6 +145,17 @@ class Slots:
         if self.ready:
             age = monotonic() - min(run.claimed_at for run in self.ready)
             if age >= GIVE_BACK_AFTER:
-                self.give_back_ready("its worker had no free slot for it")
+                runs, self.ready = self.ready, deque()
+                self._return_to_lanes(runs)
             else:
                 self._alarm.set(GIVE_BACK_AFTER - age)
+
+    def _return_to_lanes(self, runs: Collection[Run]) -> None:
+        self.lanes_to_rewind.update((run.queue, run.priority, run.tenant) for run in runs)
+        self._give_back(runs, NO_SLOT)
+
+    def _give_back(self, runs: Iterable[Run], reason: str) -> None:
+        self._ahead = 0
+        for run in runs:
+            self._suspect = None if run is self._suspect else self._suspect
+            self.runner.give_back(run, reason)

@@ -11,6 +11,7 @@ import pytest
 from queuety_async import Job, Queuety, current_job
 from queuety_async.middleware import ConcurrencyLimited
 from queuety_async.testing import drain
+from queuety_async.worker import slots
 from tests.support import counts, eventually, has_counts, reaches, sql
 
 from .jobs import Held, Quick
@@ -83,6 +84,17 @@ async def test_jobs_that_were_claimed_ahead_give_way_within_a_tenth_of_a_second(
         await asyncio.sleep(1)
     # In a tenth of a second each slot starts three of these jobs at most, however loaded the machine is.
     assert sum(tag == "slow" and at > changed_at for tag, at in starts) <= 3 * 40
+
+
+@pytest.mark.parametrize("concurrency", [100, 300])
+async def test_jobs_that_were_claimed_ahead_and_given_back_are_not_overtaken(app, monkeypatch, concurrency):
+    monkeypatch.setattr(slots, "GIVE_BACK_AFTER", 0)  # Many go back, often while a later claim is under way.
+    tags = [str(n) for n in range(6000)]
+    await app.dispatch_many([Timed(tag, 0.002) for tag in tags[:3000]], priority=1)
+    await app.dispatch_many([Timed(tag, 0.002) for tag in tags[3000:]])
+    await app.worker(concurrency=concurrency).drain()
+    assert await sql(app, "SELECT FROM queuety.history WHERE claims > 1")
+    assert [tag for tag, _ in starts] == tags
 
 
 async def test_the_jobs_of_one_claim_start_by_priority_and_age_wherever_their_rows_are(app):
