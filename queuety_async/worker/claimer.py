@@ -36,14 +36,18 @@ class Claimer:
     def expects_lines(self) -> bool:
         return bool(self._offers or self._had_lines)
 
+    @property
+    def claiming_from(self) -> frozenset[Head]:
+        return frozenset(self._lanes.claiming_from())
+
     def note_heads(self, heads: Iterable[Head], clock: int, *, are_news: bool = True) -> None:
         served = heads if self._queues is None else [head for head in heads if head.queue in self._queues]
         self._lanes.note(served, clock, are_news=are_news)
         self._send_soon()
 
-    def rewind(self, keys: Collection[Key]) -> None:
-        """Have the next claim read these lanes from their starts, where it would else wait for a notification."""
-        self.note_heads([Head(*key, run_at=0, id=0) for key in keys], clock=0)
+    def rewind(self, heads: Collection[Head]) -> None:
+        """Have the next claim begin where earlier ones did, without waiting for a notification."""
+        self._lanes.note(heads, self._clock)
 
     def note_offer(self, queue: str, priority: int, *, needs_reply: bool = False) -> None:
         """A line has room. If that is set aside for it, even a full worker replies, so that others may have it."""

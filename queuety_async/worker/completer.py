@@ -70,6 +70,11 @@ class Completer:
         """How many outcomes are waiting to be written. Each keeps a slot from being filled."""
         return len(self._entries) + max(len(self._set_aside) + len(self._locked) - 10, 0)
 
+    @property
+    def has_jobs_to_return(self) -> bool:
+        """Whether any is waiting its turn to be put back. One that is set aside or locked does not count."""
+        return any(entry.outcome.kind == "returned" for entry in self._entries)
+
     def add(self, entry: Entry) -> None:
         if not self._entries:
             self._send_soon()

@@ -110,7 +110,14 @@ class Exchange:
         else:
             await self._send()
 
+    def _rewind_if_all_are_back(self) -> None:
+        """Claiming goes on once the jobs that were given back are in their lanes, and it begins with them."""
+        if self.slots.rewind_to and not (self._is_claiming_on_the_side or self.completer.has_jobs_to_return):
+            self.claimer.rewind(self.slots.rewind_to)
+            self.slots.rewind_to.clear()
+
     async def _send(self) -> None:
+        self._rewind_if_all_are_back()
         arguments = WorkArguments()
         outcomes = self.completer.take_batch(arguments)
         # An outcome that has failed alone goes alone, so that it fails nothing else and is blamed for nothing else.
@@ -121,10 +128,6 @@ class Exchange:
         if not (is_careful or self._is_claiming_on_the_side):
             # A large statement's claim goes on the side, where it could not see the jobs that the rest releases.
             self._plan_claim(arguments, successor_lanes_of(outcomes) if len(outcomes) < LARGE else ())
-            if self.slots.lanes_to_rewind:
-                # This statement returns the last of their jobs and claims none, so the next finds them all in order.
-                self.claimer.rewind(self.slots.lanes_to_rewind)
-                self.slots.lanes_to_rewind.clear()
         claims = arguments.lanes is not None or arguments.look_for_suspect
         if not (outcomes or writes or claims or arguments.progress or self.limiter.has_news):
             return
@@ -241,10 +244,11 @@ class Exchange:
 
     def _start_runs(self, arguments: WorkArguments, answer: Answer, prepaid: dict[int, Prepaid]) -> int:
         """Returns how many jobs were claimed."""
-        runs = self.slots.fill(claimed_jobs(answer), prepaid, was_wanted=arguments.wanted)
+        runs = self.slots.fill(claimed_jobs(answer), prepaid, self.claimer.claiming_from, was_wanted=arguments.wanted)
         self.completer.unrecorded.update(runs)
         self.claimer.succeeded(arguments, answer, len(runs), len(prepaid))
-        if arguments.look_for_suspect and self.slots.may_run_suspect and len(runs) < arguments.wanted:
+        has_no_suspect = self.slots.may_run_suspect and not self.slots.rewind_to  # One may have just gone back.
+        if arguments.look_for_suspect and has_no_suspect and len(runs) < arguments.wanted:
             self.claimer.has_suspects = False
         return len(runs)
 

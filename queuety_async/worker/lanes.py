@@ -144,9 +144,13 @@ class Lanes:
                 self._turns_of(lane).old.append(lane)
                 self._due[lane.key[0]] = self._due.pop(lane.key[0])
 
+    def claiming_from(self) -> list[Head]:
+        """Where the claim that is under way began, in each of its lanes."""
+        return [Head(*lane.key, *cursor) for lane, cursor in self._claiming]
+
     def restore(self) -> None:
         """End a claim that failed, by putting its lanes back as they were."""
-        heads = [Head(*lane.key, *cursor) for lane, cursor in self._claiming]
+        heads = self.claiming_from()
         self.put_back(heads, max((head.run_at for head in heads), default=0), (), was_full=True)
 
     def next_due_in(self) -> float | None:

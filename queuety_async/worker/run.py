@@ -32,7 +32,7 @@ from .session import Session
 from .thread_pool import ThreadPool
 from .threads import outlast
 from .time_limit import TimeLimit
-from .wire import NO_DETAILS, Claimed, read_details
+from .wire import NO_DETAILS, Claimed, Head, read_details
 
 EXPIRED = "it expired before it could start"
 OVERRIDE_PAUSE = 60
@@ -66,8 +66,11 @@ class Run(Owner):
     __slots__ = (  # noqa: RUF023
         "id", "claim", "name", "queue", "tenant", "payload", "attempt", "max_attempts", "waited", "is_ordered",
         "services", "claimed_at", "details", "job", "layers", "result", "locks", "asked_for_lock", "time_limits",
-        "journal", "task", "deadline", "is_interruptible", "interruptions", "__dict__", "__weakref__",
+        "journal", "task", "deadline", "is_interruptible", "interruptions", "claimed_from", "__dict__", "__weakref__",
     )  # fmt: skip
+
+    claimed_from: frozenset[Head]
+    """Where its claim began in the lanes."""
 
     # Most runs never set these, so they cost nothing until then.
     stopped_by: str | None = None

@@ -11,9 +11,8 @@ from typing import Protocol
 from ..core.errors import Return
 from ..core.service import Alarm
 from ..limits.limiter import Prepaid
-from .lanes import Key
 from .run import Run
-from .wire import Claimed
+from .wire import Claimed, Head
 
 # While jobs are so short that the round trip is most of their time, the worker claims as many ahead as it will start
 # in AHEAD_FOR seconds. Whatever it has not started after GIVE_BACK_AFTER goes back, for other workers to run.
@@ -48,8 +47,8 @@ class Slots:
         self.running: set[Run] = set()
         self.ready: deque[Run] = deque()
         self.is_closed = False
-        self.lanes_to_rewind: set[Key] = set()
-        """Jobs are on their way back to these. Any that is claimed from a lane meanwhile would start ahead of them."""
+        self.rewind_to: set[Head] = set()
+        """Jobs are on their way back to lanes, after these heads. Any that is claimed meanwhile would overtake them."""
 
     @property
     def concurrency(self) -> int:
@@ -61,21 +60,25 @@ class Slots:
 
     def room(self) -> int:
         """How many more jobs to claim."""
-        if self.lanes_to_rewind:
+        if self.rewind_to:
             return 0
         return self.runner.concurrency + self._ahead - len(self.running) - len(self.ready)
 
-    def fill(self, jobs: Iterable[Claimed], prepaid: dict[int, Prepaid], *, was_wanted: int) -> list[Run]:
+    def fill(
+        self, jobs: Iterable[Claimed], prepaid: dict[int, Prepaid], heads: frozenset[Head], *, was_wanted: int
+    ) -> list[Run]:
         """Start claimed jobs, or keep them ready. Those that already hold room at their limits go first."""
         runs = self.runner.new_runs(jobs)
         if was_wanted:
             self._plan_ahead(runs, is_backlog=2 * len(runs) >= was_wanted)
+        for run in runs:
+            run.claimed_from = heads
         for run in runs if prepaid else ():
             run.prepaid = prepaid.get(run.id)
         self._suspect = self._suspect or next((run for run in runs if run.details.is_suspect), None)
         self.ready.extendleft(reversed([run for run in runs if run.prepaid]) if prepaid else ())
         from_lanes = [run for run in runs if not run.prepaid] if prepaid else runs
-        if self.lanes_to_rewind:
+        if self.rewind_to:
             self._return_to_lanes(from_lanes)
         else:
             self.ready.extend(from_lanes)
@@ -151,7 +154,7 @@ class Slots:
                 self._alarm.set(GIVE_BACK_AFTER - age)
 
     def _return_to_lanes(self, runs: Collection[Run]) -> None:
-        self.lanes_to_rewind.update((run.queue, run.priority, run.tenant) for run in runs)
+        self.rewind_to.update(*{run.claimed_from for run in runs})
         self._give_back(runs, NO_SLOT)
 
     def _give_back(self, runs: Iterable[Run], reason: str) -> None:

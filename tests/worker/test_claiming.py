@@ -11,7 +11,7 @@ import pytest
 from queuety_async import Job, Queuety, current_job
 from queuety_async.middleware import ConcurrencyLimited
 from queuety_async.testing import drain
-from queuety_async.worker import slots
+from queuety_async.worker import completer, slots
 from tests.support import counts, eventually, has_counts, reaches, sql
 
 from .jobs import Held, Quick
@@ -86,8 +86,9 @@ async def test_jobs_that_were_claimed_ahead_give_way_within_a_tenth_of_a_second(
     assert sum(tag == "slow" and at > changed_at for tag, at in starts) <= 3 * 40
 
 
-@pytest.mark.parametrize("concurrency", [100, 300])
-async def test_jobs_that_were_claimed_ahead_and_given_back_are_not_overtaken(app, monkeypatch, concurrency):
+@pytest.mark.parametrize(("concurrency", "batch"), [(100, 2000), (300, 2000), (300, 100)])
+async def test_jobs_that_were_claimed_ahead_and_given_back_are_not_overtaken(app, monkeypatch, concurrency, batch):
+    monkeypatch.setattr(completer, "MAX_BATCH", batch)
     monkeypatch.setattr(slots, "GIVE_BACK_AFTER", 0)  # Many go back, often while a later claim is under way.
     tags = [str(n) for n in range(6000)]
     await app.dispatch_many([Timed(tag, 0.002) for tag in tags[:3000]], priority=1)
